@@ -82,7 +82,7 @@ class TrainSettings:
     sync_batchnorm: bool = setting(False, "Share BatchNorm statistics between the ranks.")
     find_unused: bool = setting(False, "Allow parameters that get no gradient in a step.")
 
-# %% ../../nbs/config/07_fit_settings.ipynb #b86192dc
+# %% ../../nbs/config/07_fit_settings.ipynb #e18e3e53
 @dataclass(kw_only=True)
 class DataSettings:
     """The data, and how it is batched."""
@@ -93,7 +93,7 @@ class DataSettings:
     collate: str | Node | None = setting(None, "A collate function's dotted name, or a node that builds one.")
     batch_size: int | None = setting(None, "Samples per batch over all ranks together; by default 32.", least=1)
     val_batch_size: int | None = setting(None, "The same for validation; by default `batch_size`.", least=1)
-    max_tokens: int | None = setting(None, "Batch by length instead: padded tokens per batch on one rank.", least=1)
+    max_tokens: int | None = setting(None, "Batch by length instead: padded tokens per global batch.", least=1)
     buckets: int = setting(8, "How many groups of similar length the token batches are drawn from.", least=1)
     num_workers: int = setting(0, "Loader processes per rank.", least=0)
     shuffle: bool = setting(True, "Draw a new order for each epoch.")

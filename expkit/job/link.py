@@ -5,9 +5,11 @@
 # %% auto #0
 __all__ = ['COMPLETED', 'FLUSHED', 'TICKS', 'Assignment', 'Link', 'Misfit', 'OutOfStep', 'Halt']
 
-# %% ../../nbs/job/02_link.ipynb #8d8253ce
+# %% ../../nbs/job/02_link.ipynb #d062b814
 import contextlib
+import re
 import threading
+import traceback
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from typing import Any
@@ -28,8 +30,9 @@ class Assignment:
     device: str = "cpu"
     threads: int = 1
 
-# %% ../../nbs/job/02_link.ipynb #20ffae58
+# %% ../../nbs/job/02_link.ipynb #5adde67b
 COMPLETED, FLUSHED, TICKS = range(3)
+_ECHO = re.compile(r"Connection (closed|reset) by peer|Broken pipe|remote process exit|Read error \[|ncclRemoteError")
 
 
 @dataclass
@@ -47,6 +50,13 @@ class Link:
         if self.pipe:
             with self.lock, contextlib.suppress(OSError):
                 self.pipe.send({"event": event, **details})
+
+    def report(self, error: BaseException) -> None:
+        """Report an error. One that may be a mere echo of another rank's trouble is marked as such."""
+        summary = f"{type(error).__name__}: {error}".strip(": ")
+        echo = isinstance(error, OutOfStep) or bool(isinstance(error, RuntimeError) and _ECHO.search(str(error)))
+        trace = "".join(traceback.format_exception(error))
+        self.send("error", summary=summary, traceback=trace, echo=echo, misfit=isinstance(error, Misfit))
 
 # %% ../../nbs/job/02_link.ipynb #4d92a650
 class Misfit(ValueError):

@@ -14,7 +14,7 @@ from typing import Any
 from .board import Board
 from .link import OutOfStep
 
-# %% ../../nbs/job/04_peers.ipynb #7b56c7f4
+# %% ../../nbs/job/04_peers.ipynb #6a77f01e
 class Orders:
     """The orders that this rank has yet to carry out."""
 
@@ -44,13 +44,7 @@ class Orders:
                     due.append(self.agreed.popleft()[1])
         return due
 
-    def wait(self) -> dict[str, Any]:
-        """The next order, whenever it is due. This is for ranks that are all paused at one boundary."""
-        with self.changed:
-            self.changed.wait_for(lambda: self.agreed)
-            return self.agreed.popleft()[1]
-
-# %% ../../nbs/job/04_peers.ipynb #9ea8e9aa
+# %% ../../nbs/job/04_peers.ipynb #231f01aa
 class Peers:
     """The other ranks, as far as this one can ask them anything."""
 
@@ -102,11 +96,14 @@ class Peers:
         """Every rank's word. `label` says what they all must be doing, as in "called `job.evaluate`"."""
         if self.board.world_size == 1:
             return [word]
-        present = self.result(self.join(label, word))
+        self.insist(present := self.result(self.join(label, word)))
+        return [word for _, word in present.values()]
+
+    def insist(self, present: dict[int, list[Any]]) -> None:
+        """Raise unless all ranks were there, doing the same."""
         if problem := disagreement(present, self.board.world_size):
             time.sleep(0.3)  # a rank that left its loop because of an error gets to report that first
             raise OutOfStep(problem)
-        return [word for _, word in present.values()]
 
 # %% ../../nbs/job/04_peers.ipynb #5a37adf4
 WENT_ON = "went on training"

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['Position', 'Rank']
 
-# %% ../../nbs/job/07_rank.ipynb #8d5ccd0a
+# %% ../../nbs/job/07_rank.ipynb #35a146f4
+import threading
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,7 +19,7 @@ from ..config.run_settings import RunSettings
 from ..config.schema import fill
 from ..config.spans import seconds
 from .board import Board
-from .link import Assignment, Link
+from .link import Assignment, Link, OutOfStep
 from .peers import Peers
 from .recorder import Recorder
 from .seeds import reseed
@@ -38,7 +39,7 @@ class Position:
     offset: int = 0  # into the epoch: in samples, or in batches where a sampler or a stream makes them
     progress: float = 0.0  # in epochs
 
-# %% ../../nbs/job/07_rank.ipynb #76560f3d
+# %% ../../nbs/job/07_rank.ipynb #9f3cee02
 class Rank:
     """One process's part in one attempt."""
 
@@ -58,7 +59,9 @@ class Rank:
         self.recorder = Recorder(MetricWriter(self.folder, self.attempt, self.index, entry["time"]))
         self.recorder.muted = bool(self.restored)
         self.began = time.monotonic() - self.saved.get("elapsed", 0.0)
-        self.error: BaseException | None = None  # of a background thread; the training thread raises it
+        self.error: BaseException | None = None  # of a background thread
+        self.announcements: list[threading.Thread] = []
+        self.closed = False
 
     @property
     def elapsed(self) -> float:
@@ -73,6 +76,32 @@ class Rank:
     def reseed(self, purpose: str, *place: int) -> None:
         """Seed the global generators for this rank and place."""
         reseed(self.settings.seed, purpose, self.index, *place, cuda=self.cuda)
+
+    def fail(self, error: BaseException) -> None:
+        """End the run from a background thread. The training thread may be stuck, so the supervisor is told too."""
+        self.error = error
+        self.link.report(error)
+
+    def announce(self, label: str) -> None:
+        """`peers.meet` for where this rank can neither wait nor raise."""
+
+        def watch(joined: tuple[int, str]) -> None:
+            try:
+                self.peers.insist(self.peers.result(joined))
+            except (OutOfStep, TimeoutError) as error:
+                self.fail(error)
+
+        if self.world_size > 1 and not self.closed:
+            self.announcements = [thread for thread in self.announcements if thread.is_alive()]
+            self.announcements.append(threading.Thread(target=watch, args=(self.peers.join(label),), daemon=True))
+            self.announcements[-1].start()
+
+    def check_announced(self) -> None:
+        """Raise unless all ranks did what this one announced."""
+        for thread in self.announcements:
+            thread.join()
+        if self.error:
+            raise self.error
 
     def say(self, text: str) -> None:
         """Write to the log, once for all ranks."""

@@ -82,11 +82,11 @@ def describe_source(data: Any, **given: Any) -> Source:
         raise TypeError("Give `batch_size=`, the number of samples per batch over all ranks together.")
     return source
 
-# %% ../../nbs/job/09_sources.ipynb #c6341992
+# %% ../../nbs/job/09_sources.ipynb #4e488186
 def check_divides(batch_size: int, world_size: int) -> None:
     """Refuse a global batch that cannot be shared evenly."""
     if rest := batch_size % world_size:
         near = " or ".join(str(size) for size in (batch_size - rest, batch_size - rest + world_size) if size)
         raise ValueError(
-            f"`batch_size` is global, and {batch_size} samples cannot be shared evenly by {world_size} ranks. Use {near}."
+            f"`batch_size` is global, and {world_size} ranks cannot share {batch_size} samples evenly. Use {near}."
         )

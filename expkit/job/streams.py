@@ -42,7 +42,7 @@ def _keeper_of_state(source: Source) -> Any:
         data = None if data.num_workers else data.dataset
     return data if hasattr(data, "load_state_dict") and not source.num_workers else None
 
-# %% ../../nbs/job/12_streams.ipynb #1343f7e7
+# %% ../../nbs/job/12_streams.ipynb #64301229
 class StreamFeed:
     """The feed for a stream. Offsets count batches."""
 
@@ -59,7 +59,7 @@ class StreamFeed:
         """Opening and the first batch are seeded alike on all ranks, or every stream would look sharded."""
         rank, source = self.rank, self.source
         own = source.batch_size // rank.world_size if source.batch_size else 1
-        reseed(rank.settings.seed, "stream", epoch, index, 0)
+        reseed(rank.settings.seed, "stream", epoch, index, rank.index * bool(index and self.sharded))
         items, self.sharded = open_stream(rank, source, self.sharded, own)
         wanted = own if self.sharded else own * rank.world_size
         while taken := list(itertools.islice(items, wanted)):

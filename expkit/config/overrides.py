@@ -31,13 +31,13 @@ from expkit.config.tree import (
 )
 from .values import read_value, show_value
 
-# %% ../../nbs/config/13_overrides.ipynb #1b89b488
+# %% ../../nbs/config/13_overrides.ipynb #b304f893
 def _words(words: Iterable[str]) -> Iterator[tuple[str, str, str | None]]:
     """(sign, key, text) for each override. A flag that has no value has the text None."""
     queue = [words] if isinstance(words, str) else list(words)
     while queue:
         word = queue.pop(0)
-        match = re.fullmatch(r"(--)?(\+{0,2}|~)([^=]+?)\s*(?:=(.*))?", word, re.S) if isinstance(word, str) else None
+        match = re.fullmatch(r"(--)?(~|\+{0,2})([^=]+?)\s*(?:=(.*))?", word, re.S) if isinstance(word, str) else None
         if not match or not (match[1] or match[2] == "~" or match[4] is not None):
             raise ConfigError(f"`{word}` is not an override. Write `key=value`, `+key=value` or `~key`.")
         text = match[4]

@@ -31,7 +31,7 @@ class CheckpointSettings:
     weights_only: bool = setting(False, "Save the models alone. Such a run cannot be resumed.")
     skip: list[str] = setting(list, "Patterns of tensors to leave out, such as a frozen `model.backbone.*`.")
 
-# %% ../../nbs/config/06_run_settings.ipynb #19219bd7
+# %% ../../nbs/config/06_run_settings.ipynb #bc306687
 @dataclass(kw_only=True)
 class RunSettings:
     """How a run is started and kept."""
@@ -56,7 +56,7 @@ class RunSettings:
         "5m", "After this long without progress, every rank's stack is shown.", units=("seconds",)
     )
     stop_timeout: float | str = setting(
-        "1m", "How long ranks get to answer a stop before they are killed.", units=("seconds",)
+        "30s", "Ranks that make no progress for this long after a stop are killed.", units=("seconds",)
     )
     start_method: Literal["auto", "fork", "spawn"] = setting(
         "auto", "How the supervisor starts ranks: by default `fork` on Linux and `spawn` elsewhere."

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Request', 'Fetcher', 'as_is', 'load']
 
-# %% ../../nbs/job/10_fetching.ipynb #efa245bd
+# %% ../../nbs/job/10_fetching.ipynb #2d91fcbf
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -17,8 +17,9 @@ from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
 from .nested import collate
 from .seeds import reseed
 from .sources import Source
+from ..store.importing import SavedImporter, active_importers
 
-# %% ../../nbs/job/10_fetching.ipynb #f7c9c117
+# %% ../../nbs/job/10_fetching.ipynb #628fdf4d
 Request = tuple[tuple[int | str, ...], list[Any]]
 
 
@@ -52,10 +53,12 @@ class Fetcher(Dataset[Any]):
 
     def __reduce__(self) -> Any:
         """A spawned worker cannot import classes that were defined in cells, so they travel by value."""
-        return _unpickle, (cloudpickle.dumps(self.source),)
+        return _unpickle, (active_importers(), cloudpickle.dumps(self.source))
 
 
-def _unpickle(source: bytes) -> Fetcher:
+def _unpickle(importers: list[SavedImporter], source: bytes) -> Fetcher:
+    for importer in importers:
+        importer.install()
     return Fetcher(cloudpickle.loads(source))
 
 # %% ../../nbs/job/10_fetching.ipynb #05d9c537

@@ -61,7 +61,7 @@ class Batches:
         self.loop.check_may_iterate(self)
         return self.loop.run_flat(self) if self.loop.flat else self.loop.open_pass(self)
 
-# %% ../../nbs/job/21_loop.ipynb #6d5ab549
+# %% ../../nbs/job/21_loop.ipynb #2e65b078
 class Loop:
     """The run's one training loop."""
 
@@ -127,6 +127,7 @@ class Loop:
             raise RuntimeError("Each epoch of `job.epochs` must loop over `job.batches`, which counts the steps.")
         if unfinished := self.current():
             unfinished.close()
+        self.rank.link.counters[COMPLETED] = self.position.step
         if self.epoch_over or not self.done:
             self._turn_epoch()
         if self.flat and self.boundary.finishing and not self.epoch_over:
@@ -212,7 +213,8 @@ class Loop:
             try:
                 if self.epoch_over:
                     self._turn_epoch()
-                snapshot = self.saver.snapshot(list(range(self.rank.world_size)), self._extras())
+                with self.rank.leaving:
+                    snapshot = self.saver.snapshot(list(range(self.rank.world_size)), self._extras())
                 self.left = snapshot, self.rank.recorder.step_values()
             except Exception as error:  # an error may be on its way up already, and that one comes first
                 self.left = error

@@ -39,7 +39,7 @@ class Position:
     offset: int = 0  # into the epoch: in samples, or in batches where a sampler or a stream makes them
     progress: float = 0.0  # in epochs
 
-# %% ../../nbs/job/07_rank.ipynb #9f3cee02
+# %% ../../nbs/job/07_rank.ipynb #042c2557
 class Rank:
     """One process's part in one attempt."""
 
@@ -61,6 +61,7 @@ class Rank:
         self.began = time.monotonic() - self.saved.get("elapsed", 0.0)
         self.error: BaseException | None = None  # of a background thread
         self.announcements: list[threading.Thread] = []
+        self.leaving = threading.Lock()  # held while the error that ended the loop may still be on its way up
         self.closed = False
 
     @property
@@ -89,7 +90,8 @@ class Rank:
             try:
                 self.peers.insist(self.peers.result(joined))
             except (OutOfStep, TimeoutError) as error:
-                self.fail(error)
+                with self.leaving:
+                    self.fail(error)
 
         if self.world_size > 1 and not self.closed:
             self.announcements = [thread for thread in self.announcements if thread.is_alive()]

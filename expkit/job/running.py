@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['configure_torch', 'open_job', 'run_function']
 
-# %% ../../nbs/job/26_running.ipynb #d7b807c4
+# %% ../../nbs/job/26_running.ipynb #ce770629
 import contextlib
 import os
 import threading
@@ -21,7 +21,7 @@ from .rank import Rank
 from .seeds import reseed
 from ..store.disk import RunError
 from ..store.packing import pack
-from ..store.publishing import write_state
+from ..store.results import write_result
 
 # %% ../../nbs/job/26_running.ipynb #85f4afb2
 def configure_torch(settings: RunSettings) -> None:
@@ -75,15 +75,14 @@ def open_job(rank: Rank) -> Iterator[Job]:
         with contextlib.suppress(Exception):  # if this fails, there is an earlier error to report
             rank.recorder.flush()
 
-# %% ../../nbs/job/26_running.ipynb #87a2e39b
+# %% ../../nbs/job/26_running.ipynb #4a79f48f
 def _store_result(rank: Rank, result: Any) -> None:
     try:
         packed = pack(result, "result", lambda tensor, _: tensor.to("cpu", copy=True))
     except TypeError as error:
         rank.note(f"The function's return value was not kept: {error}")
         packed = None
-    write_state(staged := rank.folder.result.with_name(".result"), packed)
-    staged.replace(rank.folder.result)
+    write_result(rank.folder, packed)
 
 
 def run_function(rank: Rank, function: Callable[[Job], Any]) -> dict[str, Any]:

@@ -6,7 +6,6 @@
 __all__ = ['Buffers', 'Snapshot', 'setting_of', 'Saver']
 
 # %% ../../nbs/job/18_saving.ipynb #f5dcf920
-import contextlib
 import dataclasses
 import shutil
 import threading
@@ -64,7 +63,7 @@ def setting_of(rank: Rank) -> dict[str, Any]:
         "torch": torch_version,
     }
 
-# %% ../../nbs/job/18_saving.ipynb #407b105d
+# %% ../../nbs/job/18_saving.ipynb #c3f2da76
 class Saver:
     """Makes this rank's part of each checkpoint, one at a time."""
 
@@ -107,14 +106,13 @@ class Saver:
     def write(self, snapshot: Snapshot, tickets: list[str]) -> None:
         """Start writing. The requests with these `tickets` are answered once the checkpoint is durable."""
         self.rank.recorder.flush()
-        self.rank.link.send("writing", active=True)
-        topic = f"saved{self.rank.peers.orders.boundaries}"
-        self.writer = threading.Thread(target=self._write, args=(snapshot, topic, tickets), daemon=True)
+        self.rank.link.send("writing", number=(number := self.rank.peers.orders.boundaries))
+        self.writer = threading.Thread(target=self._write, args=(snapshot, number, tickets), daemon=True)
         self.writer.start()
 
-    def _write(self, snapshot: Snapshot, topic: str, tickets: list[str]) -> None:
+    def _write(self, snapshot: Snapshot, number: int, tickets: list[str]) -> None:
         rank, board, step = self.rank, self.rank.peers.board, snapshot.meta["position"]["step"]
-        staged = None
+        staged, topic = None, f"saved{number}"
         try:
             staged = staging(rank.folder, step)
             board.put(topic, {name: write_state(staged / name, state) for name, state in snapshot.files.items()})
@@ -124,10 +122,11 @@ class Saver:
                 sync_metrics(rank.folder, rank.attempt)
                 publish(rank.folder, step, sums, snapshot.meta)
                 prune(rank.folder, rank.settings.checkpoint)
+                rank.link.send("written", number=number)
                 for ticket in tickets:
                     rank.link.send("answer", ticket=ticket, step=step)
         except Exception as error:
-            with contextlib.suppress(OSError):
-                staged and shutil.rmtree(staged)
+            if staged:
+                shutil.rmtree(staged, ignore_errors=True)
+            rank.link.send("written", number=number)
             rank.fail(RunError(f"Could not write the checkpoint of step {step}: {error}. Earlier ones are kept."))
-        rank.link.send("writing", active=False)

@@ -19,7 +19,7 @@ def discard(folder: Folder, attempt: int) -> None:
     for path in [*folder.metrics.glob(f"attempt{attempt}-*"), *folder.media.glob(f"attempt{attempt}-*")]:
         path.unlink()
 
-# %% ../../nbs/store/15_attempts.ipynb #4550534b
+# %% ../../nbs/store/15_attempts.ipynb #d4b08a09
 def commit(folder: Folder, entry: dict[str, Any]) -> None:
     """Make the attempt that `entry` describes the run's current one."""
     sweep(folder)
@@ -30,5 +30,6 @@ def commit(folder: Folder, entry: dict[str, Any]) -> None:
             checkpoint.path.rename(folder.checkpoints / f"damaged-{checkpoint.path.name}-attempt{entry['attempt']}")
         else:
             remove(checkpoint.path)
-    folder.result.unlink(missing_ok=True)
+    for path in (folder.result, folder.result.with_suffix(".json")):
+        path.unlink(missing_ok=True)
     record(folder, entry)

@@ -157,7 +157,7 @@ def _optim(node: Any, key: str) -> Optim:
             raise ConfigError(f"expected a number of at least 0, but got {value!r}.", join(key, name))
     return Optim(key=key, settings=settings, node={k: v for k, v in node.items() if k not in known})
 
-# %% ../../nbs/config/07_fit_settings.ipynb #add19fd6
+# %% ../../nbs/config/07_fit_settings.ipynb #8a91f8e6
 @dataclass(kw_only=True)
 class FitSettings:
     """All that `fit` reads, checked. A lone optimizer has the empty name."""
@@ -174,13 +174,18 @@ def _known_part(schema: type, node: Any) -> Any:
     return {name: value for name, value in node.items() if closest(str(name), options(schema), cutoff=0.8)}
 
 
-def fit_settings(tree: Tree, *, strict: bool = False) -> FitSettings:
-    """Check a resolved tree. Unless `strict`, `train` and `data` may hold keys that the user's function reads."""
+def fit_settings(tree: Tree, *, strict: bool = False, given: Any = None) -> FitSettings:
+    """Check a resolved tree. Unless `strict`, `train` and `data` may hold keys that the user's function reads.
+
+    `given` is the `optimizer` argument of `fit`. A dict of them names the sections that the config leaves out.
+    """
     train_node, data_node = tree.get("train"), tree.get("data")
     train = fill(TrainSettings, train_node if strict else _known_part(TrainSettings, train_node), "train")
     data = fill(DataSettings, data_node if strict else _known_part(DataSettings, data_node), "data")
     node = tree.get("optim") or {}
     sections = {str(name): section for name, section in node.items()} if is_several(node) else {"": node}
+    if isinstance(given, dict):
+        sections = {name: sections.get(name, sections.get("", {})) for name in given}
     optims = {name: _optim(section, f"optim.{name}".rstrip(".")) for name, section in sections.items()}
     if train.steps is None and train.epochs is None and train.time is None:
         raise ConfigError("say how long to train, with `train.steps`, `train.epochs` or `train.time`.", "train.steps")

@@ -61,7 +61,7 @@ def options(schema: type) -> dict[str, Option]:
         found[field.name] = Option(type=field.type, default=default, **field.metadata)
     return found
 
-# %% ../../nbs/config/05_schema.ipynb #3366f0ef
+# %% ../../nbs/config/05_schema.ipynb #bfc9c7a5
 _NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text", types.NoneType: "null"}
 
 
@@ -97,7 +97,7 @@ def check(value: Any, option: Option, key: str) -> Any:
     """`value` in the option's type, or a `ConfigError` that says what the key takes."""
     if option.units and value is not None:
         try:
-            span(value, option.units)
+            span(value if isinstance(value, int | float) else str(value), option.units)
         except ValueError as error:
             raise ConfigError(str(error), key) from None
     for kind in option.kinds:

@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['Span', 'span', 'seconds']
 
-# %% ../../nbs/config/04_spans.ipynb #0849707f
+# %% ../../nbs/config/04_spans.ipynb #fb2f6346
+import functools
 import math
 import re
 from dataclasses import dataclass
 from typing import Any
 
-# %% ../../nbs/config/04_spans.ipynb #bf001acc
+# %% ../../nbs/config/04_spans.ipynb #3d792aab
 _SECONDS = {"s": 1, "sec": 1, "second": 1, "m": 60, "min": 60, "minute": 60, "h": 3600, "hour": 3600, "d": 86400}
 _EXAMPLES = {"steps": "a number of steps", "seconds": "a time such as `10m`", "epochs": "epochs such as `0.5 epoch`"}
 
@@ -28,6 +29,7 @@ class Span:
         return math.floor(after / self.amount + 1e-9) > math.floor(before / self.amount + 1e-9)
 
 
+@functools.lru_cache(typed=True)
 def span(value: Any, units: tuple[str, ...] = ("steps", "seconds", "epochs")) -> Span:
     """Read `500`, `10m`, `1h30m` or `0.5 epoch`. A bare number is in the first of `units`."""
     text = str(value).strip().lower()

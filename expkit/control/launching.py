@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['launch']
 
-# %% ../../nbs/control/04_launching.ipynb #0ca4f7bb
+# %% ../../nbs/control/04_launching.ipynb #e7c3d09c
+import functools
 import os
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -16,7 +17,7 @@ from .checking import as_tree
 from .run import Run
 from .starting import start_new
 
-# %% ../../nbs/control/04_launching.ipynb #ab9a0ece
+# %% ../../nbs/control/04_launching.ipynb #e6e5f7c2
 def launch(
     cfg: Any,
     fn: Callable[..., Any] | None = None,
@@ -25,15 +26,21 @@ def launch(
     dir: str | os.PathLike[str] | None = None,
     name: str | None = None,
     overrides: Iterable[str] = (),
+    debug: bool = False,
 ) -> Run:
     """Run `fn(job)`, by default `ek.fit`, on ranks that outlive this process.
 
     `cfg` is a path, a dict, a DictConfig or an editor. `nproc` and `name` set `run.nproc` and `run.name`. `dir` is
-    the run's folder, by default a new one under the runs folder.
+    the run's folder, by default a new one under the runs folder. With `debug`, one rank runs in this process, and
+    the call returns when it has ended.
     """
     tree, file_name = as_tree(cfg)
     tree = apply_overrides(tree, overrides)
-    for key, value in (("run.nproc", nproc), ("run.name", name)):
+    for key, value in (("run.nproc", 1 if debug else nproc), ("run.name", name)):
         if value is not None:
             put(tree, key, value)
+    if debug:
+        from expkit.launcher.debugging import run_here
+
+        return Run(start_new(tree, fn, file_name, dir, functools.partial(run_here, fn)).path)
     return Run(start_new(tree, fn, file_name, dir).path)

@@ -5,12 +5,12 @@
 # %% auto #0
 __all__ = ['Found', 'RunRecord', 'monitored', 'Run']
 
-# %% ../../nbs/control/03_run.ipynb #8713c778
+# %% ../../nbs/control/03_run.ipynb #59b1bd76
 import os
 import sys
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
@@ -115,7 +115,7 @@ def monitored(folder: Folder) -> tuple[str | None, str]:
     rules = rules if isinstance(rules, dict) else {}
     return rules.get("monitor", defaults.monitor), rules.get("mode", defaults.mode)
 
-# %% ../../nbs/control/03_run.ipynb #3707c264
+# %% ../../nbs/control/03_run.ipynb #2e9cecc0
 Found = TypeVar("Found")
 
 
@@ -175,11 +175,14 @@ class Run(RunRecord):
 
     def resume(self, *overrides: str, fn: Callable[..., Any] | None = None, code: str = "saved") -> Self:
         """Go on from the last checkpoint, with the saved config and code unless these say otherwise."""
+        return self._resume(overrides, fn, code, once=False)
+
+    def _resume(self, overrides: Sequence[str], fn: Callable[..., Any] | None, code: str, *, once: bool) -> Self:
         from expkit.control.starting import start_again
 
-        plan = start_again(self._folder, overrides, fn, code)
+        plan = start_again(self._folder, overrides, fn, code, once=once)
         for note in plan.notes:
-            warnings.warn(note, stacklevel=2)
+            warnings.warn(note, stacklevel=3)
         if plan.ticket:
             answer = self._reply(plan.ticket)
             if "ended" in answer:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Model', 'Job']
 
-# %% ../../nbs/job/25_job.ipynb #b08f17c2
+# %% ../../nbs/job/25_job.ipynb #273e099b
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -23,10 +23,12 @@ from .feeds import IndexedFeed
 from .loop import Batches, Loop
 from .norms import share_batchnorm
 from .rank import Rank
+from .seeds import aside
 from .sources import describe_source
 from .streams import StreamFeed
 from .updating import Updater
 from .wrapping import Forward, Replica, broadcast
+from ..store.checkpoints import Checkpoint
 from ..store.media import write_media
 
 # %% ../../nbs/job/25_job.ipynb #9626566d
@@ -38,7 +40,7 @@ def _count(name: str, value: Any) -> int | None:
         raise ValueError(f"`{name}` is a whole number of at least 1, not {value!r}.")
     return None if value is None else int(value)
 
-# %% ../../nbs/job/25_job.ipynb #b6ec2094
+# %% ../../nbs/job/25_job.ipynb #c78f8801
 class _Reporting:
     def __init__(self, rank: Rank) -> None:
         self._rank, self._position, self._loop = rank, rank.position, Loop(rank)
@@ -68,6 +70,21 @@ class _Reporting:
     def updating(self) -> bool:
         """Whether this iteration ends an update. It always does, unless `batches` was given `accumulate`."""
         return self._loop.updating
+
+    @property
+    def epoch_done(self) -> bool:
+        """After an epoch's pass: whether it went through all the data, and was not cut short by the run's end."""
+        return self._loop.epoch_over
+
+    @property
+    def ending(self) -> bool:
+        """After an epoch's pass: whether this epoch is the last."""
+        return self._loop.done or self.epoch + 1 >= self._loop.max_epochs
+
+    @property
+    def evaluating(self) -> Checkpoint | None:
+        """Under `expkit eval`, the checkpoint to evaluate. The function should then log its results, and not train."""
+        return self._rank.evaluating
 
     def due(self, every: int | str) -> bool:
         """Whether a period, such as `100` steps or `"0.5 epoch"`, ends with this step."""
@@ -109,7 +126,7 @@ class _Reporting:
         """End the loop after this iteration, as a completed run. If only some ranks ask, a step or two later."""
         self._loop.boundary.wishes.add("finish")
 
-# %% ../../nbs/job/25_job.ipynb #4f0f90a7
+# %% ../../nbs/job/25_job.ipynb #d0a7f4cf
 class Job(_Reporting):
     """One rank's handle on the run."""
 
@@ -223,14 +240,19 @@ class Job(_Reporting):
         options = {"num_workers": num_workers, "collate_fn": collate_fn, "batch_sampler": batch_sampler}
         source = describe_source(data, batch_size=batch_size, sharded=sharded, **options)
         tracker = self._loop.tracker
-        for replica in self._loop.replicas:
-            broadcast(replica.model.buffers())
-        return evaluation.evaluate(self._rank, fn, source, [*tracker.wrapped, *tracker.of_kind("module").values()])
+        models = list(dict.fromkeys([*tracker.wrapped, *tracker.of_kind("module").values()]))
+        for model in models if self.world_size > 1 else ():
+            broadcast(model.buffers())
+        return evaluation.evaluate(self._rank, fn, source, models)
 
     def gather(self, value: Any) -> list[Any]:
         """On all ranks: every rank's `value`, in the order of the ranks."""
         self._rank.peers.meet("called `job.gather`")
         return evaluation.gather(self._rank, value)
+
+    def aside(self) -> contextlib.AbstractContextManager[None]:
+        """A context in which random draws, say for sample images, leave the training's own as they were."""
+        return aside(cuda=self._rank.cuda)
 
     def autocast(self) -> contextlib.AbstractContextManager[Any]:
         """A context for the forward pass, in `run.precision`."""

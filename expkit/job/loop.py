@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ONE_LOOP', 'Batches', 'Loop']
 
-# %% ../../nbs/job/21_loop.ipynb #6794cc60
+# %% ../../nbs/job/21_loop.ipynb #b7942475
 import dataclasses
 import math
 import weakref
@@ -14,7 +14,7 @@ from typing import Any
 
 from .boundary import Boundary
 from .feeds import Feed
-from .link import COMPLETED, Misfit
+from .link import COMPLETED, Halt, Misfit
 from .nested import to_device
 from .rank import Rank
 from .saving import Saver, Snapshot
@@ -61,7 +61,7 @@ class Batches:
         self.loop.check_may_iterate(self)
         return self.loop.run_flat(self) if self.loop.flat else self.loop.open_pass(self)
 
-# %% ../../nbs/job/21_loop.ipynb #2e65b078
+# %% ../../nbs/job/21_loop.ipynb #d135fbe8
 class Loop:
     """The run's one training loop."""
 
@@ -105,6 +105,8 @@ class Loop:
 
     def run_epochs(self, epochs: int | None, steps: int | None, *, flat: bool) -> Generator[int, None, None]:
         self.check_may_iterate()
+        if self.rank.evaluating:
+            raise Halt("finished")
         self.flat, self.max_epochs, self.max_steps = flat, epochs or math.inf, steps or math.inf
         self.tracker.add_wrapped()
         self.tracker.check_complete()

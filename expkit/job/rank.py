@@ -39,7 +39,7 @@ class Position:
     offset: int = 0  # into the epoch: in samples, or in batches where a sampler or a stream makes them
     progress: float = 0.0  # in epochs
 
-# %% ../../nbs/job/07_rank.ipynb #042c2557
+# %% ../../nbs/job/07_rank.ipynb #8e099e75
 class Rank:
     """One process's part in one attempt."""
 
@@ -53,6 +53,8 @@ class Rank:
         self.cfg = to_config(with_pins(self.tree, self.journal.pins(entry["step"])))
         self.settings = fill(RunSettings, resolve(self.cfg, "run"), "run")
         self.restored = open_checkpoint(Path(assignment.checkpoint)) if assignment.checkpoint else None
+        evaluated = self.folder.info().get("evaluate")
+        self.evaluating = open_checkpoint(Path(evaluated)) if evaluated else None
         self.saved = self.restored.meta if self.restored else {}
         self.position = Position(**self.saved.get("position", {}))
         self.peers = Peers(Board(store, self.index, self.world_size, seconds(self.settings.timeout)))

@@ -21,9 +21,9 @@ from ..store.status import Status, write_status
 if TYPE_CHECKING:
     from expkit.store.events import EventWriter
 
-# %% ../../nbs/launcher/11_keeper.ipynb #9327a055
+# %% ../../nbs/launcher/11_keeper.ipynb #c0db58f0
 class Keeper:
-    """The one writer of a live run's status. Trouble with the disk never ends the run from here; the ranks report it."""
+    """The one writer of a live run's status. Trouble with the disk is left for the ranks to report."""
 
     def __init__(self, plan: Plan, lock: int) -> None:
         self.folder, self.lock = Folder(plan.folder), lock

@@ -115,7 +115,7 @@ def monitored(folder: Folder) -> tuple[str | None, str]:
     rules = rules if isinstance(rules, dict) else {}
     return rules.get("monitor", defaults.monitor), rules.get("mode", defaults.mode)
 
-# %% ../../nbs/control/03_run.ipynb #2e9cecc0
+# %% ../../nbs/control/03_run.ipynb #212853ef
 Found = TypeVar("Found")
 
 
@@ -192,7 +192,9 @@ class Run(RunRecord):
                 raise RunError(f"The resume was refused, and {self.name} is as it was. {answer['error']}")
         return self
 
-    def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
-        from expkit.views.extra import display_run
+    def _ipython_display_(self) -> None:
+        if not hasattr(sys.modules["IPython"].get_ipython(), "kernel"):
+            return print(repr(self))
+        from expkit.views.showing import show_run
 
-        return display_run(self)
+        show_run(self)

@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['Function', 'Starter', 'owning', 'begin_attempt', 'start_new', 'start_again']
 
-# %% ../../nbs/control/02_starting.ipynb #f54b7f00
+# %% ../../nbs/control/02_starting.ipynb #a47357db
 import contextlib
 import os
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 from ..config.overrides import apply_overrides

@@ -56,7 +56,7 @@ def pack(value: Any, where: str, on_tensor: Callable[[Any, str], Any] = lambda t
         "Use tensors, arrays, numbers, text, lists and dicts."
     )
 
-# %% ../../nbs/store/10_packing.ipynb #1b305ceb
+# %% ../../nbs/store/10_packing.ipynb #16a24a3c
 def unpack(value: Any) -> Any:
     """The inverse of `pack`."""
     if type(value) in (list, tuple):
@@ -79,7 +79,7 @@ def unpack(value: Any) -> Any:
 
 
 def load_weights_only(path: Path) -> Any:
-    """Read another tool's file. Objects of classes that torch does not trust, such as hyperparameters, come out empty."""
+    """Read another tool's file. Objects of classes that torch does not trust come out empty."""
     import torch
 
     class Inert(dict[Any, Any]):

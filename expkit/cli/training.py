@@ -27,7 +27,7 @@ from ..store.disk import RunError
 from ..store.folder import Folder
 from ..store.logs import LogTail
 
-# %% ../../nbs/cli/01_training.ipynb #b6412f0b
+# %% ../../nbs/cli/01_training.ipynb #169067c3
 RunName = Annotated[str, typer.Argument(metavar="RUN", help="A run's folder, or its name in the runs folder.")]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Changes to the config.")]
 Nproc = Annotated[int | None, typer.Option(min=1, help="The number of ranks; by default one per GPU.")]
@@ -36,7 +36,7 @@ Detach = Annotated[bool, typer.Option("--detach", help="Print the run's folder a
 
 def split_words(words: list[str]) -> tuple[list[str], list[str]]:
     """The config files, and the overrides. A word after a flag is its value."""
-    files, overrides = [], []
+    files, overrides = list[str](), list[str]()
     for before, word in zip(["", *words], words, strict=False):
         is_value = before.startswith("--") and "=" not in before
         is_file = not is_value and (os.path.isfile(word) or not ("=" in word or word[:1] in "-+~"))

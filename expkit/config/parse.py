@@ -161,9 +161,9 @@ def parse_yaml(text: str, source: str = "YAML") -> Tree:
         raise ConfigError(f"{source}, line {line}: a control character, which YAML does not allow.") from None
     return tree or {}
 
-# %% ../../nbs/config/02_parse.ipynb #988776cd
+# %% ../../nbs/config/02_parse.ipynb #9d8a9d25
 class _Dumper(yaml.SafeDumper):
-    yaml_representers: ClassVar[dict[Any, Any]] = dict(yaml.SafeDumper.yaml_representers)  # type: ignore[misc]
+    yaml_representers: ClassVar[dict[Any, Any]] = dict(yaml.SafeDumper.yaml_representers)
 
     def ignore_aliases(self, data: Any) -> bool:
         return True

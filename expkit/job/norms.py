@@ -24,7 +24,7 @@ class _SumOverRanks(torch.autograd.Function):
         dist.all_reduce(total := gradient.contiguous().clone())
         return total
 
-# %% ../../nbs/job/14_norms.ipynb #d05530ca
+# %% ../../nbs/job/14_norms.ipynb #a8ee6b81
 class CpuSyncBatchNorm(nn.SyncBatchNorm):
     """`SyncBatchNorm` for gloo."""
 
@@ -33,7 +33,7 @@ class CpuSyncBatchNorm(nn.SyncBatchNorm):
             return super().forward(input)
         rows = input.transpose(0, 1).flatten(1).double()
         sums = torch.stack([rows.sum(1), rows.square().sum(1), rows.new_full(rows.shape[:1], rows.shape[1])])
-        total, squares, count = _SumOverRanks.apply(sums)
+        total, squares, count = _SumOverRanks.apply(sums)  # type: ignore[no-untyped-call]
         mean = total / count
         variance = squares / count - mean.square()
         if self.running_mean is not None and self.running_var is not None and self.num_batches_tracked is not None:

@@ -39,7 +39,7 @@ class Position:
     offset: int = 0  # into the epoch: in samples, or in batches where a sampler or a stream makes them
     progress: float = 0.0  # in epochs
 
-# %% ../../nbs/job/07_rank.ipynb #8e099e75
+# %% ../../nbs/job/07_rank.ipynb #067b9604
 class Rank:
     """One process's part in one attempt."""
 
@@ -60,7 +60,7 @@ class Rank:
         self.peers = Peers(Board(store, self.index, self.world_size, seconds(self.settings.timeout)))
         self.recorder = Recorder(MetricWriter(self.folder, self.attempt, self.index, entry["time"]))
         self.recorder.muted = bool(self.restored)
-        self.began = time.monotonic() - self.saved.get("elapsed", 0.0)
+        self.began: float = time.monotonic() - self.saved.get("elapsed", 0.0)
         self.error: BaseException | None = None  # of a background thread
         self.announcements: list[threading.Thread] = []
         self.leaving = threading.Lock()  # held while the error that ended the loop may still be on its way up

@@ -15,7 +15,7 @@ import torch
 from torch.nn.utils import clip_grad_value_, clip_grads_with_norm_, get_total_norm
 from torch.optim import Optimizer
 
-# %% ../../nbs/job/24_updating.ipynb #77277316
+# %% ../../nbs/job/24_updating.ipynb #725c5abe
 class Updater:
     """fp16 needs a loss scaler, which goes into the checkpoints; the other precisions have none."""
 
@@ -36,8 +36,9 @@ class Updater:
         groups = [[p for g in o.param_groups for p in g["params"] if p.grad is not None] for o in optimizers]
         active = [optimizer for optimizer, group in zip(optimizers, groups, strict=True) if group]
         parameters = [parameter for group in groups for parameter in group]
-        for optimizer in active if self.scaler else ():
-            self.scaler and self.scaler.unscale_(optimizer)
+        if self.scaler:
+            for optimizer in active:
+                self.scaler.unscale_(optimizer)
         gradients = [p.grad for p in parameters]
         if gradients and divide_by is not None:
             torch._foreach_div_(gradients, divide_by)

@@ -84,7 +84,7 @@ class Hearing:
         ranks = range(len(self.ranks.processes))
         return "\n".join(f"Stack of rank {rank}:\n{format_stack(self.dumps[rank], code)}" for rank in ranks)
 
-# %% ../../nbs/launcher/12_attempt.ipynb #9fd77dd0
+# %% ../../nbs/launcher/12_attempt.ipynb #a4afd6ed
 class Attempt:
     """The supervision of one set of ranks."""
 
@@ -159,6 +159,7 @@ class Attempt:
                 requests.append({"action": "stop" if number == signal.SIGTERM else "save"})
         for request in requests:
             if request["action"] == "stop":
+                self.keeper.log("INFO", "Stopping.")
                 self.stop_asked = min(self.stop_asked, time.monotonic())
                 self.patience = min(self.patience, request.get("patience", math.inf))
             if request["action"] == "save" and self.keeper.status.unresumable == NO_LOOP and not self.settled:

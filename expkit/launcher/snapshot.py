@@ -59,12 +59,12 @@ def walk(root: Path, skip: set[str]) -> Iterator[tuple[str, int]]:
                 elif name.endswith(SUFFIXES) and entry.is_file() and not _ignored(rules, base + name):
                     yield base + name, entry.stat().st_size
 
-# %% ../../nbs/launcher/01_snapshot.ipynb #d37d77fe
+# %% ../../nbs/launcher/01_snapshot.ipynb #af82b44f
 def _roots(project: Path, sys_path: list[str]) -> list[Path]:
-    installed = [sys.prefix, sys.base_prefix, site.getusersitepackages(), Path(expkit.__file__).parents[1]]
+    installed = [Path(place).resolve() for place in (sys.prefix, sys.base_prefix, site.getusersitepackages())]
     roots = [project]
     for entry in map(Path, sys_path):
-        foreign = any(entry.is_relative_to(Path(place).resolve()) for place in installed[:3]) or entry == installed[3]
+        foreign = any(entry.is_relative_to(place) for place in installed) or entry == Path(expkit.__file__).parents[1]
         if entry.is_dir() and not foreign and not entry.name.endswith("-packages"):
             roots += [entry] * (not any(entry.is_relative_to(root) for root in roots))
     return roots
@@ -73,7 +73,7 @@ def _roots(project: Path, sys_path: list[str]) -> list[Path]:
 def survey(folder: Folder, extra_path: list[Path]) -> tuple[Manifest, list[tuple[int, str]]]:
     """What to copy into `folder`, seen from the working folder. `extra_path` goes in front of `sys.path`."""
     project = find_project()
-    sys_path = list(dict.fromkeys(os.path.realpath(entry) for entry in (*extra_path, *sys.path, os.curdir)))
+    sys_path = list(dict.fromkeys(os.path.realpath(entry) for entry in [*map(str, extra_path), *sys.path, "."]))
     roots = _roots(project.root, sys_path)
     skip = {os.path.realpath(path) for path in (project.runs, folder.path, Path(expkit.__file__).parent)}
     found = [

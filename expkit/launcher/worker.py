@@ -72,7 +72,7 @@ def connect(wiring: Wiring) -> None:
     multiprocessing.set_start_method(None, force=True)
     atexit._clear()
 
-# %% ../../nbs/launcher/07_worker.ipynb #c4a9d9ba
+# %% ../../nbs/launcher/07_worker.ipynb #75b0768c
 def join_world(assignment: Assignment, wiring: Wiring) -> dist.Store:
     """Set the device and start the process group. Returns the store for the kit's own messages."""
     rank, size, loopback = assignment.rank, assignment.world_size, "lo" if sys.platform == "linux" else "lo0"
@@ -96,7 +96,7 @@ def join_world(assignment: Assignment, wiring: Wiring) -> dist.Store:
         world_size=size,
         timeout=datetime.timedelta(seconds=wiring.timeout),
     )
-    return dist.PrefixStore("expkit", store.clone())
+    return dist.PrefixStore("expkit", store.clone())  # type: ignore[attr-defined]
 
 # %% ../../nbs/launcher/07_worker.ipynb #b61b36c8
 def _say_goodbye(rank: Rank) -> None:

@@ -17,11 +17,11 @@ from ..config.fit_settings import LossSettings
 from ..config.targets import find_target
 from ..job.tallies import Mean
 
-# %% ../../nbs/train/06_losses.ipynb #a83ae9d4
+# %% ../../nbs/train/06_losses.ipynb #35b98a41
 def build_callable(node: Any, key: str) -> Callable[..., Any]:
     """From a function's dotted name, a class's, or a node."""
     found = find_target(node, key) if isinstance(node, str) else build_node(node, key)
-    return found() if isinstance(found, type) else found  # type: ignore[no-any-return]
+    return found() if isinstance(found, type) else found
 
 
 class Losses:
@@ -38,13 +38,13 @@ class Losses:
         """Unless `required`, outputs that do not feed the terms are returned as they are."""
         outputs = dict(outputs) if isinstance(outputs, Mapping) else {"loss": outputs}
         if not self.terms:
-            return outputs
+            return dict(outputs)
         values, used = {}, set()
         for i, (term, function) in enumerate(zip(self.terms, self.functions, strict=True)):
             names = list(term.inputs.values() if isinstance(term.inputs, dict) else term.inputs) or [term.name]
             for name in set(names) - outputs.keys():
                 if not required:
-                    return outputs  # type: ignore[no-any-return]
+                    return dict(outputs)
                 raise ConfigError(f"the step returned no `{name}`.{suggest(name, outputs)}", f"train.losses.{i}.inputs")
             used |= set(names)
             if function and isinstance(term.inputs, dict):

@@ -58,7 +58,7 @@ def _resting(optimizers: list[Optimizer]) -> Iterator[None]:
     for parameter in resting:
         parameter.requires_grad_(True)
 
-# %% ../../nbs/train/10_stepping.ipynb #f10501be
+# %% ../../nbs/train/10_stepping.ipynb #72018cdf
 class Stepper:
     """`even` promises that all batches have one size, which saves a collective."""
 
@@ -82,7 +82,7 @@ class Stepper:
         """The values to log, and whether every update was made."""
         if self.statistics:
             torch._foreach_copy_(self.backup, self.statistics)
-        values = {}
+        values: dict[str, Any] = {}
         for name in self.optimizers if self.turns else ():
             with _resting([other for other in self.optimizers.values() if other is not self.optimizers[name]]):
                 turn = self._update(batches, [self.optimizers[name]], optimizer=name)

@@ -33,7 +33,7 @@ from .stepping import Stepper, takes_turns
 from .task import Task
 from .validating import check_monitor, validate
 
-# %% ../../nbs/train/14_trainer.ipynb #aad7f6c3
+# %% ../../nbs/train/14_trainer.ipynb #89bc0044
 class Optimization:
     """The optimizers and their schedulers, by name. `given` is an optimizer or a factory, or a dict of them."""
 
@@ -73,7 +73,7 @@ class Optimization:
 
     def rates(self) -> dict[str, float]:
         """`lr` is that of an optimizer's first group. Groups from the config have their own as well."""
-        rates = {}
+        rates: dict[str, float] = {}
         for name, optimizer in self.optimizers.items():
             prefix, groups = f"{name}/lr".lstrip("/"), optimizer.param_groups
             rates |= {prefix: groups[0]["lr"], **{f"{prefix}/{g['name']}": g["lr"] for g in groups if "name" in g}}

@@ -17,7 +17,7 @@ from .losses import Losses
 from .stepping import takes_turns
 from .task import Task
 
-# %% ../../nbs/train/13_validating.ipynb #d1eca117
+# %% ../../nbs/train/13_validating.ipynb #40d8dda7
 def _val_step(job: Job, task: Task, losses: Losses, turns: list[str], model: nn.Module, batch: Any) -> dict[str, Any]:
     with job.autocast():
         if getattr(type(task), "val_step", Task.val_step) is not Task.val_step:
@@ -41,7 +41,7 @@ def validate(
     sets: dict[str, dict[str, Any]],
 ) -> dict[str, Any]:
     """Evaluate, and log those results that are numbers. `models` are named by their prefix."""
-    results = {}
+    results: dict[str, Any] = {}
     for prefix, model in models.items():
         for name, arguments in sets.items():
             found = job.evaluate(functools.partial(_val_step, job, task, losses, turns, model), **arguments)

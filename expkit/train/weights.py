@@ -23,12 +23,12 @@ from ..store.keys import COMPILED, clean_state, load_clean, mismatches
 from ..store.packing import load_weights_only
 from .patterns import matches, part_of
 
-# %% ../../nbs/train/09_weights.ipynb #13b84e56
+# %% ../../nbs/train/09_weights.ipynb #8ed0c778
 _HOLDERS = ("state_dict", "model", "model_state_dict", "module", "net")
 
 
 def _from_file(path: Path, name: str | None) -> Mapping[str, Any]:
-    state = safetensors.torch.load_file(path) if path.suffix == ".safetensors" else load_weights_only(path)
+    state: Any = safetensors.torch.load_file(path) if path.suffix == ".safetensors" else load_weights_only(path)
     holder = name or next((key for key in _HOLDERS if isinstance(state.get(key), Mapping)), None)
     if holder and holder not in state:
         raise ValueError(f"it has no `{holder}`, only {', '.join(list(state)[:10])}")

@@ -21,7 +21,7 @@ def chart_groups(names: Iterable[str]) -> dict[str, list[str]]:
         groups.setdefault("lr" if "lr" in name.split("/") else name.rpartition("/")[2], []).append(name)
     return {title: sorted(members) for title, members in groups.items()}
 
-# %% ../../nbs/views/02_series.ipynb #0d589eb6
+# %% ../../nbs/views/02_series.ipynb #52cae670
 def thin(points: Rows, limit: int = 800) -> Rows:
     """At most about `limit` points, with the first and the last."""
     if len(points) <= limit:
@@ -30,4 +30,5 @@ def thin(points: Rows, limit: int = 800) -> Rows:
     stretches = points["value"][: len(points) // size * size].reshape(-1, size)
     starts, rest = np.arange(len(stretches)) * size, points["value"][stretches.size - 1 :]
     ends = [0, stretches.size - 1 + rest.argmin(), stretches.size - 1 + rest.argmax(), len(points) - 1]
-    return points[np.unique(np.concatenate([starts + stretches.argmin(1), starts + stretches.argmax(1), ends]))]
+    kept: Rows = np.unique(np.concatenate([starts + stretches.argmin(1), starts + stretches.argmax(1), ends]))
+    return points[kept]

@@ -1,0 +1,40 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PYTEST_ARGS ?=
+
+.PHONY: demo test lab lint export faults
+
+$(VENV)/.ready: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "expkit needs Python 3.11 or later: make PYTHON=...")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet torch==2.13.0 --editable '.[lab,dev]'
+	touch $@
+
+# CPU ranks, so that two of them work with any number of GPUs.
+demo: $(VENV)/.ready
+	$(BIN)/expkit train configs/digits.yaml --nproc 2 run.devices=cpu
+	@echo
+	@echo "To look at the result:"
+	@echo "  $(BIN)/expkit ls"
+	@echo "  $(BIN)/tensorboard --logdir runs"
+	@echo "  make lab, and in a cell:  import expkit as ek; ek.runs()[-1]"
+
+test: $(VENV)/.ready
+	$(BIN)/pytest --numprocesses auto --maxprocesses 8 $(PYTEST_ARGS)
+
+lab: $(VENV)/.ready
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/jupyter lab $(if $(filter 0,$(shell id -u)),--allow-root) nbs/index.ipynb
+
+lint: $(VENV)/.ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+export: $(VENV)/.ready
+	$(BIN)/ruff format nbs
+	$(BIN)/nbdev-clean
+	$(BIN)/nbdev-export
+
+faults: $(VENV)/.ready
+	$(BIN)/python benchmarks/faults.py

@@ -1,0 +1,45 @@
+import contextlib
+import os
+import shutil
+
+import psutil
+import pytest
+from helpers import REPO, is_alive
+from hypothesis import settings
+
+import expkit as ek
+from expkit.store.folder import Folder
+from expkit.store.status import stored_status
+
+# Launches fork from one spare that has imported torch, as they do in a kernel. Subprocesses start cold.
+os.environ["EXPKIT_WARM_START"] = "1"
+# Tests of CPU ranks mean the same on a machine with GPUs. The GPU tests bring the devices back.
+os.environ.setdefault("EXPKIT_TEST_GPUS", os.environ.get("CUDA_VISIBLE_DEVICES", "all"))
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def project(tmp_path, monkeypatch):
+    """An empty project as the working folder. Whatever runs a test leaves in it are ended."""
+    (tmp_path / "settings.ini").write_text("[expkit]\n")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    yield tmp_path
+    for run in ek.runs(tmp_path):
+        if run.status in ("starting", "running"):
+            pid = stored_status(Folder(run.dir)).pid
+            try:
+                run.stop(timeout=60, force=True)
+            finally:
+                with contextlib.suppress(psutil.Error):
+                    if pid and is_alive(pid):
+                        psutil.Process(pid).wait(10)
+
+
+@pytest.fixture
+def configs(project):
+    """The shipped configs, in the test's project."""
+    return shutil.copytree(REPO / "configs", project / "configs")

@@ -1,0 +1,107 @@
+"""Waiting on conditions, comparing runs, and starting real programs."""
+
+import os
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+from expkit.store.folder import Folder
+from expkit.store.status import read_status
+
+REPO = Path(__file__).parents[1]
+EXPKIT = [sys.executable, "-m", "expkit"]
+
+
+def until(condition, timeout=120):
+    """The condition's first true value."""
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.01)
+    return value
+
+
+def status_of(run):
+    return read_status(Folder(run.dir))
+
+
+def reach(run, step):
+    def there():
+        status = status_of(run)
+        assert status.state in ("starting", "running"), f"{status}\n{run.logs()}"
+        return status.step >= step and status.state == "running"
+
+    until(there)
+
+
+def is_alive(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def pids_of(run):
+    """The supervisor and all that descends from it."""
+    supervisor = psutil.Process(status_of(run).pid)
+    return [supervisor.pid, *(child.pid for child in supervisor.children(recursive=True))]
+
+
+def assert_same(a, b, where="state"):
+    """Bit-identical nested state."""
+    if isinstance(a, torch.Tensor):
+        assert torch.equal(a, b), f"{where} differs by {(a - b).abs().max()}"
+    elif isinstance(a, dict):
+        assert a.keys() == b.keys(), where
+        for key in a:
+            assert_same(a[key], b[key], f"{where}.{key}")
+    elif isinstance(a, list | tuple):
+        assert len(a) == len(b), where
+        for i, pair in enumerate(zip(a, b, strict=True)):
+            assert_same(*pair, f"{where}.{i}")
+    else:
+        assert a == b, where
+
+
+def curves(run):
+    """The metrics that do not come from a clock."""
+    table = run.metrics()
+    return table[sorted(name for name in table if not name.startswith("perf/"))]
+
+
+def assert_same_run(run, reference):
+    import pandas as pd
+
+    assert run.step == reference.step == run.last.step
+    assert_same(run.last.load(), reference.last.load())
+    pd.testing.assert_frame_equal(curves(run), curves(reference), check_exact=True)
+
+
+def plain_environment(**extra):
+    """For a program that should behave as it does for a user."""
+    return {**{name: value for name, value in os.environ.items() if name != "EXPKIT_WARM_START"}, **extra}
+
+
+def cli(*words, check=True, **options):
+    done = subprocess.run(
+        [*EXPKIT, *map(str, words)], capture_output=True, text=True, env=plain_environment(), **options
+    )
+    assert not check or done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
+def require(found, what):
+    """Skip a test whose system package is missing. In CI, that is a failure."""
+    if not found:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{what} is not installed")
+    return found
+
+
+def require_program(name):
+    return require(shutil.which(name), name)

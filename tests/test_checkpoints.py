@@ -1,0 +1,149 @@
+"""Checkpoints are atomic, verified, portable, and kept by the rules."""
+
+import collections
+import os
+import resource
+import signal
+from pathlib import Path
+
+import jobs
+import numpy as np
+import pytest
+import torch
+from helpers import assert_same, assert_same_run, reach, until
+from jobs import config, plant
+from torch import nn
+
+import expkit as ek
+
+SCORES = [5, 3, 4, 1, 6, 2, 7, 8, 9, 9, 9, 9]
+
+
+def scored(job):
+    model = job.wrap(nn.Linear(1, 1))
+    for x in job.batches(torch.ones(4, 1), batch_size=2, steps=job.cfg.get("steps", 12)):
+        model(x).sum().backward()
+        model.bias.data.fill_(job.step)
+        if job.rank in job.cfg.get("loggers", [0, 1]):
+            job.log({"val/loss": SCORES[job.step - 1]})
+
+
+@pytest.mark.parametrize(
+    ("rules", "kept", "best"),
+    [
+        ({}, [2, 4, 12], 4),
+        ({"every": 1, "keep": 2}, [4, 11, 12], 4),
+        ({"keep": 1, "keep_best": 3}, [2, 4, 6, 12], 4),
+        ({"every": 1, "keep": 1, "keep_every": 5, "mode": "max"}, [5, 9, 10, 12], 9),
+        ({"every": "2 epochs", "monitor": None}, [4, 8, 12], None),
+    ],
+)
+def test_retention(rules, kept, best):
+    (run := ek.launch({"run": {"checkpoint": rules}}, scored, nproc=2)).wait()
+    assert [c.step for c in run.checkpoints] == kept
+    assert (run.best and run.best.step) == best
+    assert sorted(os.listdir(run.dir / "checkpoints")) == [c.path.name for c in run.checkpoints]
+
+
+@pytest.mark.parametrize("logger", [0, 1])
+def test_best_logged_by_one_rank_holds_that_step(logger):
+    (run := ek.launch({"loggers": [logger]}, scored, nproc=2)).wait()
+    assert run.best.metrics == {"val/loss": 1} and run.best.load_into(nn.Linear(1, 1)).bias.item() == 4
+
+
+def test_best_score_survives_a_resume():
+    (run := ek.launch({"steps": 5, "run": {"checkpoint": {"keep": None}}}, scored)).wait()
+    run.resume("steps=12").wait()
+    assert [c.step for c in run.checkpoints] == [1, 2, 4, 5, 12] and run.last.meta["best"] == 1
+
+
+def test_saving_by_time():
+    run = ek.launch({"run": {"checkpoint": {"every": "0.3s"}}}, jobs.endless, nproc=2)
+    assert until(lambda: len(run.checkpoints) >= 2)
+
+
+@pytest.mark.parametrize("damage", ["flip", "truncate", "delete", "meta"])
+def test_damaged_checkpoint_is_reported_and_passed_over(damage):
+    plant(12, "raise")
+    with pytest.raises(ek.RunFailed):
+        (run := ek.launch(config("run.checkpoint.every=5"), jobs.flat, nproc=2)).wait()
+    path = run.last.path / {"delete": "rank1.pt", "meta": "meta.json"}.get(damage, "state.pt")
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2] ^= 1
+    path.unlink() if damage == "delete" else path.write_bytes(data if damage == "flip" else data[:100])
+    with pytest.raises(ek.RunError, match="damaged"):
+        run.last.load()
+    with pytest.warns(UserWarning, match="step-00000010 is damaged.*from step 5"):
+        run.resume()
+    run.wait()
+    (reference := ek.launch(config(), jobs.flat, nproc=2)).wait()
+    assert_same_run(run, reference)
+    assert "damaged" in run.logs()
+
+
+@pytest.mark.parametrize("trouble", ["full", "unwritable"])
+def test_failed_save_is_loud_and_keeps_the_last_good_one(trouble):
+    def train(job):
+        job.wrap(nn.Linear(200, 200))
+        for _ in job.batches(range(8), batch_size=2, steps=6):
+            if job.step == 3 and Path("trouble").exists():
+                until(lambda: ek.open_run(job.dir).last)
+                if trouble == "full":  # every write past this size fails, as on a full disk
+                    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+                    resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
+                else:  # permissions would not stop root
+                    (job.dir / "checkpoints" / ".staging-4").touch()
+
+    Path("trouble").touch()
+    run = ek.launch({"run": {"checkpoint": {"every": 2, "keep": 1}}}, train, nproc=2)
+    with pytest.raises(ek.RunFailed, match="Could not write the checkpoint of step 4"):
+        run.wait()
+    assert run.last.step == 2 and run.last.load()["model"]["weight"].shape == (200, 200)
+    Path("trouble").unlink()
+    (run.dir / "checkpoints" / ".staging-4").unlink(missing_ok=True)
+    run.resume().wait()
+    assert run.last.step == 6
+
+
+def test_kill_during_a_save():
+    def train(job):
+        job.track(big=(big := nn.Linear(3000, 3000)))
+        for _ in job.batches(range(8), batch_size=1, steps=10**9):
+            big.weight.data.fill_(job.step)
+
+    reach(run := ek.launch({"run": {"checkpoint": {"every": 1, "keep": 1}}}, train), 2)
+    from helpers import status_of
+
+    pid = status_of(run).rank_pids[0]
+    until(lambda: run.last and any(name.startswith(".staging") for name in os.listdir(run.dir / "checkpoints")))
+    os.kill(pid, signal.SIGKILL)
+    with pytest.raises(ek.RunFailed):
+        run.wait()
+    assert (run.last.load()["big"]["weight"] == run.last.step).all()
+
+
+def test_keys_are_clean_and_everything_loads_safely():
+    def make():
+        return nn.ModuleDict({"module": nn.Linear(2, 2), "inner": nn.Sequential(nn.Linear(2, 2))})
+
+    def train(job):
+        model = make()
+        model["inner"][0] = torch.compile(model["inner"][0], backend="eager")
+        model["module"] = nn.parallel.DistributedDataParallel(model["module"])
+        odd = {
+            "np": np.float64(0.5),
+            "path": Path("a"),
+            "recent": collections.deque([1], 3),
+            "cfg": job.cfg,
+            "rank": job.rank,
+        }
+        job.track(model=torch.compile(model, backend="eager"), odd=odd)
+        for _ in job.batches(range(4), batch_size=2, steps=job.cfg.steps):
+            pass
+        return job.gather([odd["rank"], odd["recent"].maxlen, type(odd["np"]).__name__, str(odd["path"])])
+
+    (run := ek.launch({"steps": 1}, train, nproc=2)).wait()
+    assert run.resume("steps=2").wait() == [[0, 3, "float64", "a"], [1, 3, "float64", "a"]]
+    assert list(run.last.load()["model"]) == list(make().state_dict())
+    assert_same(dict(run.last.load_into(make()).state_dict()), run.last.load()["model"])
+    assert all(torch.load(path, weights_only=True) is not None for path in run.last.path.glob("*.pt"))

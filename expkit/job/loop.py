@@ -23,7 +23,7 @@ from .tracking import Tracker
 from .watching import Watcher
 from .wrapping import Replica
 
-# %% ../../nbs/job/21_loop.ipynb #43b4e225
+# %% ../../nbs/job/21_loop.ipynb #046e886b
 ONE_LOOP = (
     "A run has one training loop. For several epochs, write `job.batches(data, batch_size=..., epochs=n)`, or "
     "`for epoch in job.epochs(n):` around one `job.batches`. For validation, use `job.evaluate`."
@@ -51,6 +51,9 @@ class Batches:
         """Steps in all, if that is known."""
         epochs = self.epochs or (None if self.steps else 1)
         return min(filter(None, [self.steps, (epochs or 0) * (self.per_epoch or 0)]), default=None)
+
+    def __bool__(self) -> bool:
+        return True
 
     def __len__(self) -> int:
         if not (length := self.total if self.loop.flat else self.per_epoch):

@@ -23,7 +23,7 @@ from ..store.disk import write_json
 from ..store.journal import Journal
 from ..store.logs import write_log
 
-# %% ../../nbs/launcher/13_supervisor.ipynb #d29e7f03
+# %% ../../nbs/launcher/13_supervisor.ipynb #4ee7ef83
 def preload() -> None:
     """Import what every rank needs, once, before they fork. None of it touches CUDA or starts a thread pool."""
     for name in ("torch", "torch._dynamo", "expkit.launcher.attempt", "expkit.train.fitting"):
@@ -31,8 +31,9 @@ def preload() -> None:
 
 
 def record_environment(plan: Plan, keeper: Keeper) -> None:
-    path, root = keeper.folder.environment, SavedCode(keeper.folder, plan.entry["code"]).manifest().roots[0]
-    path = path.with_stem(f"{path.stem}-{plan.entry['attempt']}") if path.exists() else path
+    """Write down where this attempt runs."""
+    path = keeper.folder.environment_of(plan.entry["attempt"])
+    root = SavedCode(keeper.folder, plan.entry["code"]).manifest().roots[0]
     write_json(path, describe_environment(plan.placement, plan.command, root), durable=False)
 
 

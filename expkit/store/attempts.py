@@ -13,11 +13,12 @@ from .folder import Folder
 from .journal import record
 from .publishing import remove, sweep
 
-# %% ../../nbs/store/15_attempts.ipynb #d26bbd9e
+# %% ../../nbs/store/15_attempts.ipynb #61bfd779
 def discard(folder: Folder, attempt: int) -> None:
     """Delete what an attempt with this number left behind without being committed."""
     for path in [*folder.metrics.glob(f"attempt{attempt}-*"), *folder.media.glob(f"attempt{attempt}-*")]:
         path.unlink()
+    folder.environment_of(attempt).unlink(missing_ok=True)
 
 # %% ../../nbs/store/15_attempts.ipynb #d4b08a09
 def commit(folder: Folder, entry: dict[str, Any]) -> None:

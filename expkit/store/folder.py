@@ -15,7 +15,7 @@ from typing import Any
 
 from .disk import RunError, read_json, write_json
 
-# %% ../../nbs/store/01_folder.ipynb #fb31d772
+# %% ../../nbs/store/01_folder.ipynb #c2cd1928
 FORMAT = 1
 INFO = "run.json"
 
@@ -39,6 +39,10 @@ class Folder:
         self.media = self.path / "media"
         self.metrics = self.path / "metrics"
         self.tensorboard = self.path / "tensorboard"
+
+    def environment_of(self, attempt: int) -> Path:
+        """Each attempt may run somewhere else."""
+        return self.environment.with_stem(f"environment-{attempt}") if attempt else self.environment
 
     def exists(self) -> bool:
         """Whether the folder holds a run."""

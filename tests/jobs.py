@@ -150,3 +150,17 @@ def endless(job):
         loss.backward()
         opt.step()
         job.log(loss=loss)
+
+
+class StopOnce(ek.Callback):
+    """Sends TERM to its rank in this step, the first time only, and waits until the stop has been agreed on."""
+
+    def __init__(self, step):
+        self.step = step
+
+    def on_step(self, job, model, values):
+        if job.rank == 0 and job.step == self.step and not Path("stopped").exists():
+            Path("stopped").touch()
+            os.kill(os.getpid(), signal.SIGTERM)
+            while not job._rank.peers.orders.agreed:
+                time.sleep(0.005)

@@ -10,7 +10,7 @@ import jobs
 import numpy as np
 import pytest
 import torch
-from helpers import assert_same, assert_same_run, reach, until
+from helpers import assert_same, assert_same_run, reach, status_of, until
 from jobs import config, plant
 from torch import nn
 
@@ -112,8 +112,6 @@ def test_kill_during_a_save():
             big.weight.data.fill_(job.step)
 
     reach(run := ek.launch({"run": {"checkpoint": {"every": 1, "keep": 1}}}, train), 2)
-    from helpers import status_of
-
     pid = status_of(run).rank_pids[0]
     until(lambda: run.last and any(name.startswith(".staging") for name in os.listdir(run.dir / "checkpoints")))
     os.kill(pid, signal.SIGKILL)

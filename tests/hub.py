@@ -1,0 +1,13 @@
+"""The tutorial's pretrained model."""
+
+from helpers import require
+
+
+def require_model():
+    from huggingface_hub import hf_hub_download
+
+    try:
+        found = hf_hub_download("distilbert/distilgpt2", "config.json")
+    except OSError:
+        found = None
+    require(found, "distilbert/distilgpt2 cannot be downloaded, and")

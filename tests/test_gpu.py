@@ -1,0 +1,83 @@
+"""The CUDA paths. These skip on a machine without a GPU."""
+
+import os
+import subprocess
+import sys
+
+import jobs
+import pytest
+import torch
+from helpers import assert_same_run
+from kernels import Kernel
+from test_kernel import CELLS
+
+import expkit as ek
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(autouse=True)
+def gpus(monkeypatch):
+    """The number of GPUs, which the other tests hide."""
+    if (visible := os.environ["EXPKIT_TEST_GPUS"]) == "all":
+        monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    else:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    look = [sys.executable, "-c", "import torch; print(torch.cuda.device_count())"]
+    if not torch.backends.cuda.is_built() or not (count := int(subprocess.check_output(look))):
+        pytest.skip("there is no CUDA device")
+    return count
+
+
+def test_one_rank_per_gpu_on_nccl(gpus):
+    def train(job):
+        torch.distributed.all_reduce(total := torch.ones(1, device=job.device))
+        return job.gather([str(job.device), torch.cuda.current_device(), total.item()])
+
+    assert ek.launch({}, train).wait() == [[f"cuda:{i}", i, gpus] for i in range(gpus)]
+    with pytest.raises(ek.ConfigError, match=r"run\.devices=cpu"):
+        ek.launch({}, train, nproc=gpus + 1)
+
+
+def test_devices_picks_the_gpu(gpus):
+    def train(job):
+        return job.gather(str(torch.cuda.get_device_properties(job.device).uuid))
+
+    assert ek.launch({"run": {"devices": [gpus - 1]}}, train).wait() == ek.launch({}, train).wait()[-1:]
+
+
+def test_launch_after_the_kernel_has_used_cuda(project):
+    kernel = Kernel(project)
+    try:
+        kernel.run(CELLS + "\npoints = (points.cuda() * 2).cpu(); scale = torch.ones(1).cuda()")
+        assert (
+            kernel.run("print(ek.launch({'steps': 5}, lambda job: train(job) * scale.item() > 0, nproc=1).wait())")
+            == "True\n"
+        )
+    finally:
+        kernel.close()
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+def test_deterministic_resume_is_exact(precision, gpus):
+    cfg = ek.load_config(
+        jobs.FIT, overrides=["run.deterministic=true", f"run.precision={precision}", "data.num_workers=1"]
+    )
+    jobs.plant(8, "raise")
+    with pytest.raises(ek.RunFailed, match="planted"):
+        (run := ek.launch(cfg, jobs.fitted, nproc=min(gpus, 4))).wait()
+    run.resume().wait()
+    (whole := ek.launch(cfg, jobs.fitted, nproc=min(gpus, 4))).wait()
+    assert_same_run(run, whole)
+    assert run.notes == [] and run.last.load()["model"]["0.weight"].is_cpu
+
+
+def test_logging_does_not_wait_for_the_device():
+    def train(job):
+        for x in job.batches(torch.ones(8, 2), batch_size=2):
+            torch.cuda.set_sync_debug_mode("error")
+            job.log(total=x.sum())
+            torch.cuda.set_sync_debug_mode("default")
+
+    (run := ek.launch({}, train, nproc=1)).wait()
+    assert list(run.metrics()["total"]) == [4] * 4

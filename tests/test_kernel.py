@@ -1,0 +1,137 @@
+"""Launching from the cells of a real kernel."""
+
+import os
+import signal
+from pathlib import Path
+
+import psutil
+import pytest
+from helpers import is_alive, reach, until
+from kernels import Kernel
+
+import expkit as ek
+
+CELLS = """
+import torch, expkit as ek
+from torch import nn
+
+class Squares(torch.utils.data.Dataset):
+    def __len__(self): return 64
+    def __getitem__(self, i): return points[i] + 0.01 * torch.randn(2), points[i].square().sum(0, keepdim=True)
+
+class Net(nn.Sequential):
+    def __init__(self, width=8): super().__init__(nn.Linear(2, width), nn.Tanh(), nn.Linear(width, 1))
+
+points = torch.randn(64, 2)
+
+def train(job):
+    if job.cfg.get("workers"):
+        torch.multiprocessing.set_start_method(job.cfg.workers)
+    (torch.ones(400, 400) @ torch.ones(400, 400)).sum()
+    model = job.wrap(Net())
+    opt = torch.optim.SGD(model.parameters(), 0.01)
+    job.track(opt=opt)
+    for x, y in job.batches(Squares(), batch_size=8, steps=job.cfg.steps, num_workers=int("workers" in job.cfg)):
+        if job.rank == 1 and job.step == job.cfg.get("fail"):
+            x = x[:, :1]
+        loss = (model(x) - y).square().mean()
+        opt.zero_grad(); loss.backward(); opt.step()
+        job.log(loss=loss)
+    return loss.item()
+"""
+
+
+@pytest.fixture
+def kernel(project):
+    kernel = Kernel(project)
+    kernel.run(CELLS)
+    yield kernel
+    kernel.close()
+
+
+def spares_in(folder):
+    """Supervisors leave the working folder, and ranks have a parent in the same session."""
+    found = []
+    for process in psutil.process_iter(["cmdline", "cwd"]):
+        if "warm" in (process.info["cmdline"] or []) and process.info["cwd"] == str(folder):
+            found += [process.pid] * (os.getsid(process.pid) != process.ppid())
+    return found
+
+
+def test_cell_code_works_again_and_again(kernel):
+    kernel.run("torch.set_num_threads(2); (torch.ones(900, 900) @ torch.ones(900, 900)).sum()")
+    printed = kernel.run("""
+options = [{}, {"workers": "fork"}, {"workers": "spawn"}]
+runs = [ek.launch({"steps": 5, "run": {"threads": 2}, **option}, train, nproc=2) for option in options]
+print(len({run.wait() for run in runs}), len({run.dir for run in runs}))
+""")
+    assert printed == "1 3\n"
+
+
+def test_run_outlives_its_kernel(kernel, project):
+    others = set(spares_in(project))
+    name = kernel.run("print(ek.launch({'steps': 10**9}, train, nproc=2).name)").strip()
+    reach(run := ek.open_run(name), 5)
+    spares = set(spares_in(project)) - others
+    assert len(spares) == 1
+    for process in [*psutil.Process(kernel.pid).children(recursive=True), psutil.Process(kernel.pid)]:
+        process.send_signal(signal.SIGKILL)
+    until(lambda: not any(map(is_alive, spares)))
+    reach(run, run.step + 50)
+    run.stop()
+    assert isinstance(run.resume(f"steps={run.step + 5}").wait(), float)
+
+
+def test_traceback_shows_the_cells_lines(kernel):
+    kernel.run("run = ek.launch({'steps': 5, 'fail': 3}, train, nproc=2)")
+    with pytest.raises(ek.RunFailed, match=r"(?s)Rank 1 raised RuntimeError.*loss = \(model\(x\) - y\)"):
+        ek.runs()[-1].wait()
+    assert any("class Squares" in path.read_text() for path in ek.runs()[-1].dir.glob("code/0/cells/*.py"))
+
+
+def test_config_may_name_classes_from_cells(kernel):
+    printed = kernel.run("""
+class Regress(ek.Task):
+    def train_step(self, model, batch): return (model(batch[0]) - batch[1]).square().mean()
+
+cfg = {"model": {"_target_": "Net", "width": 3}, "data": {"train": {"_target_": "__main__.Squares"}},
+       "train": {"steps": 2, "task": {"_target_": "Regress"}}}
+(run := ek.launch(cfg, nproc=2)).wait()
+print(run.last.load_into(Net(3))[0].out_features)
+""")
+    assert printed == "3\n"
+
+
+def test_module_beside_the_notebook_is_taken_as_it_is_on_disk(kernel):
+    Path("beside.py").write_text("def value(): return 1")
+    kernel.run("import beside; from beside import value")
+    Path("beside.py").write_text("def value(): return 2")
+    assert kernel.run("print(ek.launch({}, lambda job: [value(), beside.value()]).wait())") == "[2, 2]\n"
+
+
+def test_changed_environment_reaches_the_ranks(kernel):
+    look = "print(ek.launch({}, lambda job: os.environ.get('MY_FLAG')).wait())"
+    assert kernel.run(f"import os; {look}; os.environ['MY_FLAG'] = 'on'; {look}") == "None\non\n"
+
+
+def test_interrupting_a_wait_leaves_the_run_going(kernel):
+    kernel.run("run = ek.launch({'steps': 10**9}, train)")
+    printed = kernel.run("""
+import _thread, threading
+def interrupt_once_waiting(main=threading.main_thread().ident):
+    import sys, traceback
+    while "_until" not in [frame.name for frame in traceback.extract_stack(sys._current_frames()[main])]: pass
+    _thread.interrupt_main()
+threading.Thread(target=interrupt_once_waiting).start()
+try: run.wait()
+except KeyboardInterrupt: pass
+""")
+    assert "the run goes on" in printed
+    reach(ek.runs()[-1], 1)
+
+
+def test_display_has_a_widget_and_a_still_view(kernel):
+    kernel.run("(run := ek.launch({'steps': 20}, train)).wait(); run")
+    live, still = (o["content"]["data"] for o in kernel.outputs if o["msg_type"] == "display_data")
+    assert "application/vnd.jupyter.widget-view+json" in live
+    assert "finished" in still["text/html"] and "data:image/png" in still["text/html"] and "image/png" in still

@@ -1,0 +1,54 @@
+"""Each shipped config trains, and resumes exactly, on two ranks."""
+
+import functools
+import http.server
+import os
+import threading
+
+import pytest
+from helpers import REPO, assert_same_run, require
+
+import expkit as ek
+from expkit.examples import fashion
+
+RECIPES = sorted(path.stem for path in (REPO / "configs").glob("*.yaml"))
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_smoke_run(name, configs):
+    if name == "fashion_cnn":
+        require(fashion.DEBIAN.is_dir(), "dataset-fashion-mnist")
+    run = ek.launch(f"{name}.yaml", overrides=["train.steps=6"], nproc=2)
+    assert run.wait() and run.best and (run.step, run.notes) == (6, [])
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_stop_and_resume(name, configs):
+    if name == "fashion_cnn":
+        require(fashion.DEBIAN.is_dir(), "dataset-fashion-mnist")
+    every = 25 if name == "fashion_cnn" else 7
+    callback = {"_target_": "jobs.StopOnce", "step": 9}
+    cfg = ek.load_config(f"{name}.yaml", {"train": {"steps": 45, "val_every": every}})
+    cfg.train.callbacks = [*cfg.train.get("callbacks", []), callback]
+    run = ek.launch(cfg, nproc=2)
+    with pytest.raises(ek.RunStopped):
+        run.wait()
+    assert 9 <= run.step < 45
+    run.resume().wait()
+    (whole := ek.launch(cfg, nproc=2)).wait()
+    assert_same_run(run, whole)
+
+
+def test_fashion_download(project):
+    require(fashion.DEBIAN.is_dir(), "dataset-fashion-mnist")
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=fashion.DEBIAN)
+    with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever).start()
+        url = f"http://127.0.0.1:{server.server_port}"
+        try:
+            with pytest.raises(FileNotFoundError, match="download failed"):
+                fashion.fashion("test", "data", f"{url}/nowhere")
+            assert len(fashion.fashion("test", "data", url)) == 10_000
+        finally:
+            server.shutdown()
+    assert len(os.listdir("data")) == 2 and len(fashion.fashion("test", "data", url)) == 10_000

@@ -19,7 +19,8 @@ def measure(path: Path) -> str:
         seconds = time.monotonic() - began
         name = run.config.run.get("checkpoint", {}).get("monitor", "val/loss")
         values = run.metrics()[name].dropna()
-        return f"| `{path.stem}` | `{name}` | {values.iloc[0]:.3g} | {values.iloc[-1]:.3g} | {run.step} | {seconds:.0f} s |"
+        cells = [f"`{path.stem}`", f"`{name}`", f"{values.iloc[0]:.3g}", f"{values.iloc[-1]:.3g}", str(run.step)]
+        return f"| {' | '.join(cells)} | {seconds:.0f} s |"
 
 
 if __name__ == "__main__":

@@ -99,7 +99,7 @@ def cli(*words, check=True, **options):
 def require(found, what):
     """Skip a test whose system package is missing. In CI, that is a failure."""
     if not found:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{what} is not installed")
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{what} is not available")
     return found
 
 

@@ -10,4 +10,4 @@ def require_model():
         found = hf_hub_download("distilbert/distilgpt2", "config.json")
     except OSError:
         found = None
-    require(found, "distilbert/distilgpt2 cannot be downloaded, and")
+    require(found, "a copy of distilbert/distilgpt2")

@@ -157,7 +157,7 @@ def _optim(node: Any, key: str) -> Optim:
             raise ConfigError(f"expected a number of at least 0, but got {value!r}.", join(key, name))
     return Optim(key=key, settings=settings, node={k: v for k, v in node.items() if k not in known})
 
-# %% ../../nbs/config/07_fit_settings.ipynb #8a91f8e6
+# %% ../../nbs/config/07_fit_settings.ipynb #9b8dd869
 @dataclass(kw_only=True)
 class FitSettings:
     """All that `fit` reads, checked. A lone optimizer has the empty name."""
@@ -189,6 +189,9 @@ def fit_settings(tree: Tree, *, strict: bool = False, given: Any = None) -> FitS
     optims = {name: _optim(section, f"optim.{name}".rstrip(".")) for name, section in sections.items()}
     if train.steps is None and train.epochs is None and train.time is None:
         raise ConfigError("say how long to train, with `train.steps`, `train.epochs` or `train.time`.", "train.steps")
+    for optim in optims.values() if train.steps is None and train.epochs is None else ():
+        if optim.settings.schedule and optim.settings.schedule.kind in ("cosine", "linear"):
+            raise ConfigError("needs to know the run's length. Give `train.steps`.", f"{optim.key}.schedule.kind")
     if train.ema and train.ema.decay > 1:
         raise ConfigError(f"must be at most 1, but is {train.ema.decay}.", "train.ema.decay")
     for i, loss in enumerate(train.losses):

@@ -1,0 +1,78 @@
+"""Real JupyterLab in headless Chromium."""
+
+import contextlib
+import json
+import secrets
+import subprocess
+import sys
+
+import nbformat
+import psutil
+from helpers import plain_environment, require_program, until
+from playwright.sync_api import expect, sync_playwright
+
+expect.set_options(timeout=90_000)
+
+
+@contextlib.contextmanager
+def _server(folder, theme):
+    home, token = folder / ".jupyter", secrets.token_hex(8)
+    settings = {
+        "apputils-extension/themes": {"theme": f"JupyterLab {theme}"},
+        "apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
+        "notebook-extension/tracker": {"windowingMode": "none"},
+    }
+    for name, values in settings.items():
+        (path := home / f"lab/user-settings/@jupyterlab/{name}.jupyterlab-settings").parent.mkdir(
+            parents=True, exist_ok=True
+        )
+        path.write_text(json.dumps(values))
+    places = dict.fromkeys(("JUPYTER_CONFIG_DIR", "JUPYTER_RUNTIME_DIR", "JUPYTER_DATA_DIR", "IPYTHONDIR"), str(home))
+    flags = ["--no-browser", "--allow-root", "--ip=127.0.0.1", "--port=0", f"--IdentityProvider.token={token}"]
+    offline = ["--LabApp.extension_manager=readonly", "--LabApp.news_url=", "--expose-app-in-browser"]
+    command = [sys.executable, "-m", "jupyterlab", *flags, *offline]
+    with (home / "log").open("w") as log:
+        server = subprocess.Popen(command, cwd=folder, env=plain_environment(**places), stdout=log, stderr=log)
+    try:
+        listening = until(lambda: [c for c in psutil.Process(server.pid).net_connections() if c.status == "LISTEN"])
+        yield f"http://127.0.0.1:{listening[0].laddr.port}/lab/tree/test.ipynb?token={token}"
+    finally:
+        server.terminate()
+        server.wait()
+
+
+class Lab:
+    def __init__(self, page):
+        self.page = page
+
+    def command(self, name):
+        self.page.evaluate("name => { window.jupyterapp.commands.execute(name) }", name)
+
+    def wait_for_kernel(self):
+        look = "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel"
+        self.page.wait_for_function(f"{look}?.status === 'idle' && {look}?.connectionStatus === 'connected'")
+
+    def run_cell(self, index):
+        """Start a cell, and return its output area."""
+        self.page.evaluate("i => { window.jupyterapp.shell.currentWidget.content.activeCellIndex = i }", index)
+        self.command("notebook:run-cell")
+        return self.page.locator(".jp-CodeCell").nth(index).locator(".jp-OutputArea")
+
+
+@contextlib.contextmanager
+def open_lab(folder, cells, theme="Light", size=(1200, 1600)):
+    """A notebook with these cells, open and with its kernel ready."""
+    chromium = require_program("chromium")
+    kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
+    nbformat.write(
+        nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells)), metadata=kernel),
+        folder / "test.ipynb",
+    )
+    with _server(folder, theme) as url, sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium)
+        page = browser.new_page(viewport={"width": size[0], "height": size[1]})
+        page.set_default_timeout(90_000)
+        page.goto(url)
+        (lab := Lab(page)).wait_for_kernel()
+        page.evaluate("window.jupyterapp.restored.then(() => window.jupyterapp.shell.collapseLeft())")
+        yield lab

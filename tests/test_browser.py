@@ -1,0 +1,129 @@
+"""The views, as a user meets them."""
+
+from pathlib import Path
+
+from helpers import until
+from lab import open_lab
+from playwright.sync_api import expect
+
+import expkit as ek
+
+
+def last_step_drawn(output):
+    """Of the first curve in the browser's own model."""
+    return output.locator(".bqplot path.line").first.evaluate("path => +path.__data__.values.at(-1).x")
+
+
+def test_edit_launch_watch_and_stop(project, configs):
+    cells = [
+        "import expkit as ek\neditor = ek.ConfigEditor(ek.load_config('configs/digits.yaml'), nproc=2)\neditor",
+        "import os, time\nprint('busy')\nwhile not os.path.exists('free'): time.sleep(0.05)",
+    ]
+    with open_lab(project, cells) as lab:
+        output = lab.run_cell(0)
+        output.get_by_label("lr", exact=True).fill("2e-3")
+        output.get_by_label("steps", exact=True).fill("1e7")
+        expect(output.locator(".ek-changed")).to_have_count(2)
+        output.get_by_role("button", name="Launch").click()
+        expect(output.locator(".ek-state")).to_have_text("running")
+        (run,) = ek.runs()
+        assert (run.config.optim.lr, run.config.train.steps, run.config.run.nproc) == (2e-3, 10**7, 2)
+
+        expect(lab.run_cell(1)).to_contain_text("busy")
+        step = run.step
+        until(lambda: last_step_drawn(output) > step + 100)
+        expect(output.locator("td.ek-best").last).to_contain_text("best")
+        expect(output).to_contain_text("steps/s")
+        Path("free").touch()
+
+        output.get_by_role("button", name="Save", exact=True).click()
+        expect(output).to_contain_text("Saved step")
+        output.get_by_role("button", name="Stop").click()
+        expect(output.locator(".ek-state")).to_have_text("stopped")
+        assert run.status == "stopped" and run.last.step == run.step
+        until(lambda: last_step_drawn(output) == run.step)
+        output.get_by_role("button", name="Resume").click()
+        expect(output.locator(".ek-state")).to_have_text("running")
+
+
+FAILING = """
+import expkit as ek
+def train(job):
+    for _ in job.batches(range(9), batch_size=1):
+        job.log({"<img src=x onerror=alert(1)>": 1 / job.step})
+        job.log_image("picture", [[0.0, 1.0]])
+        assert job.step < 5, "<b>planted</b>"
+run = ek.launch({}, train)
+run
+"""
+
+
+def test_failure_is_shown_as_text_and_a_saved_notebook_keeps_a_still_view(project):
+    with open_lab(project, [FAILING]) as lab:
+        output = lab.run_cell(0)
+        live, still = output.locator(".ek"), output.locator("[class^=ek-still]")
+        expect(live.locator(".ek-error")).to_have_text("Rank 0 raised AssertionError: <b>planted</b>")
+        expect(live).to_contain_text("assert job.step < 5")
+        expect(live).to_contain_text("<img src=x onerror=alert(1)>")
+        expect(live.locator("img")).to_have_count(1)
+        expect(still).to_contain_text("failed")
+        expect(still).to_be_hidden()
+
+        lab.command("docmanager:save")
+        until(lambda: "image/png" in Path("test.ipynb").read_text())
+        lab.page.evaluate("window.jupyterapp.shell.currentWidget.sessionContext.shutdown()")
+        lab.page.reload()
+        expect(still.locator("img")).to_be_visible()
+
+
+CONFIG = """# My settings
+lr: 3e-4  # keep it small
+flag: false
+"<i>key</i>": <b>value</b>
+twice: ${lr} and ${flag}
+run:
+  precision: fp32
+"""
+
+
+def test_editor(project):
+    Path("configs").mkdir()
+    Path("configs/mine.yaml").write_text(CONFIG)
+    Path("configs/other.yaml").write_text("depth: 3")
+    with open_lab(project, ["import expkit as ek\nek.ConfigEditor('mine.yaml', lambda job: None)"]) as lab:
+        output = lab.run_cell(0)
+        lr, launch = output.get_by_label("lr", exact=True), output.get_by_role("button", name="Launch")
+        expect(output.get_by_label("<i>key</i>")).to_have_value("<b>value</b>")
+        lr.fill("0,001")
+        expect(output.locator(".ek-invalid")).to_contain_text("decimal point")
+        expect(launch).to_be_disabled()
+        lr.fill("1e-2")
+        output.get_by_label("flag").check()
+        output.get_by_label("precision").select_option("bf16")
+        expect(output).to_contain_text("= '0.01 and True'")
+        expect(launch).to_be_enabled()
+
+        output.get_by_role("tab", name="YAML").click()
+        text = CONFIG.replace("3e-4 ", "0.01 ").replace("false", "true").replace("fp32", "bf16")
+        expect(output.locator("textarea")).to_have_value(text)
+        output.locator("textarea").fill(text.replace("0.01", "0.25"))
+        output.get_by_role("tab", name="Changes").click()
+        expect(output.locator(".ek-command")).to_have_text(
+            "expkit train configs/mine.yaml lr=0.25 flag=true run.precision=bf16"
+        )
+        output.get_by_role("tab", name="Form").click()
+        expect(lr).to_have_value("0.25")
+
+        output.get_by_placeholder("Search").fill("precis")
+        expect(output.locator(".ek-field")).to_have_count(1)
+        output.get_by_role("button", name="reset", exact=True).click()
+        expect(output.get_by_label("run.precision")).to_have_value("fp32")
+        output.get_by_role("button", name="Save file").click()
+        expect(output).to_contain_text("Saved mine.yaml")
+        assert Path("configs/mine.yaml").read_text() == CONFIG.replace("3e-4", "0.25").replace("false", "true")
+
+        output.get_by_placeholder("Search").fill("")
+        output.locator("select").first.select_option("other.yaml")
+        output.get_by_role("button", name="Open").click()
+        expect(output.get_by_label("depth")).to_have_value("3")
+        assert output.locator("b, i:not(.fa)").filter(has_text="e").count() == 0

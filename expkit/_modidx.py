@@ -190,6 +190,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                    'expkit/control/checking.py'),
                                          'expkit.control.checking.check_function': ( 'control/checking.html#check_function',
                                                                                      'expkit/control/checking.py'),
+                                         'expkit.control.checking.check_references': ( 'control/checking.html#check_references',
+                                                                                       'expkit/control/checking.py'),
                                          'expkit.control.checking.uses_fit': ( 'control/checking.html#uses_fit',
                                                                                'expkit/control/checking.py')},
             'expkit.control.errors': { 'expkit.control.errors.RunFailed': ('control/errors.html#runfailed', 'expkit/control/errors.py'),

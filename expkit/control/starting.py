@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Function', 'Starter', 'owning', 'begin_attempt', 'start_new', 'start_again']
 
-# %% ../../nbs/control/02_starting.ipynb #a47357db
+# %% ../../nbs/control/02_starting.ipynb #80f91252
 import contextlib
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -15,9 +15,9 @@ from typing import Any
 from ..config.overrides import apply_overrides
 from ..config.parse import dump_yaml
 from ..config.project import find_project
-from ..config.resolving import pin
+from ..config.resolving import pin, with_pins
 from ..config.tree import Tree, get
-from .checking import check_config, check_function, uses_fit
+from .checking import check_config, check_function, check_references, uses_fit
 from ..launcher.entry import entry_file, save_code
 from ..launcher.planning import Plan, plan_attempt
 from ..launcher.shipping import Shipment, ship
@@ -64,13 +64,15 @@ def begin_attempt(plan: Plan, lock: int, starter: Starter = hand_over) -> None:
         commit(folder, plan.entry)
     starter(plan, lock)
 
-# %% ../../nbs/control/02_starting.ipynb #e9342222
+# %% ../../nbs/control/02_starting.ipynb #af52c9e0
 def start_new(tree: Tree, fn: Function | None, name: str | None, dir: Any, starter: Starter = hand_over) -> Folder:
     """Start a run in `dir`, or in a new folder under the runs folder."""
     check_function(fn)
     pins, fit = pin(tree), _fit_use(fn, tree)
     settings = check_config(tree, pins, fit)
     entry_file(settings.entry)
+    if fit:
+        check_references(with_pins(tree, pins), fn, new=True)
     shipment = ship(fn, tree)
     name = settings.name or name or getattr(fn, "__name__", "run").strip("<>")
     try:
@@ -84,13 +86,13 @@ def start_new(tree: Tree, fn: Function | None, name: str | None, dir: Any, start
         notes = save_code(folder, 0, shipment, settings.entry)
         write_whole(folder.config, text := dump_yaml(tree))
         write_status(folder, Status(state="starting"))
-        folder.write_info(name=name, config=text, pins=pins, fit=fit)
+        folder.write_info(name=name, config=text, pins=pins)
         plan = plan_attempt(folder, tree, code=0)
-        plan.notes += notes
+        plan.notes, plan.entry["fit"] = notes, fit
         begin_attempt(plan, lock, starter)
     return folder
 
-# %% ../../nbs/control/02_starting.ipynb #067f543d
+# %% ../../nbs/control/02_starting.ipynb #6ef2593a
 def _saved_shipment(code: SavedCode) -> Shipment:
     cells = {name: code.cell(i).read_text() for i, name in enumerate(code.manifest().cells)}
     return Shipment(code.function.read_bytes() if code.function.exists() else None, cells)
@@ -108,21 +110,23 @@ def start_again(folder: Folder, overrides: Sequence[str], fn: Function | None, c
     if code not in ("saved", "current"):
         raise ValueError(f'`code` is "saved" or "current", not {code!r}.')
     check_function(fn)
-    fit = folder.info().get("fit")
+    folder.info()
     with owning(folder) as lock:
         journal, before = Journal(folder), stored_status(folder)
         before.state = before.state if before.state in HALTED else "lost"
         tree = apply_overrides(saved := journal.config(), overrides)
         new_code = fn is not None or code == "current" or get(tree, "run.entry") != get(saved, "run.entry")
         _check_resumable(folder, before, new_code or repr(tree) != repr(saved))
-        settings = check_config(tree, pin(tree, journal.pins()), _fit_use(fn, tree) if fn or fit == "alone" else fit)
+        fit = next((attempt["fit"] for attempt in reversed(journal.attempts) if "fit" in attempt), None)
+        fit = _fit_use(fn, tree) if fn or fit == "alone" else fit
+        settings = check_config(tree, pin(tree, journal.pins()), fit)
         number, notes = journal.code + new_code, []
         if new_code:
             shipment = ship(fn, tree) if fn else _saved_shipment(SavedCode(folder, journal.code))
             notes = save_code(folder, number, shipment, settings.entry)
         SavedCode(folder, number).manifest()
         plan = plan_attempt(folder, tree, number)
-        plan.entry |= {"words": list(overrides)} if once else {}
+        plan.entry |= {"fit": fit, "words": list(overrides) if once else []}
         plan.notes, plan.before = plan.notes + notes, before
         plan.ticket = new_ticket() if plan.checkpoint and (new_code or "edits" in plan.entry) else None
         begin_attempt(plan, lock)

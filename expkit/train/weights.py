@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['read_weights', 'load_weights', 'export_weights']
 
-# %% ../../nbs/train/09_weights.ipynb #4df9c31b
+# %% ../../nbs/train/09_weights.ipynb #97e55b9b
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -16,14 +16,14 @@ from torch import nn
 
 from ..config.errors import ConfigError
 from ..config.fit_settings import InitSettings
-from ..config.project import find_config, find_project
+from ..config.project import find_weights
 from ..store.checkpoints import META, Checkpoint, list_checkpoints, open_checkpoint
 from ..store.folder import Folder
 from ..store.keys import COMPILED, clean_state, load_clean, mismatches
 from ..store.packing import load_weights_only
 from .patterns import matches, part_of
 
-# %% ../../nbs/train/09_weights.ipynb #8ed0c778
+# %% ../../nbs/train/09_weights.ipynb #34bf4699
 _HOLDERS = ("state_dict", "model", "model_state_dict", "module", "net")
 
 
@@ -37,8 +37,7 @@ def _from_file(path: Path, name: str | None) -> Mapping[str, Any]:
 
 def read_weights(source: str | Path, name: str | None = None) -> dict[str, Any]:
     """The state dict in a file, a checkpoint, or a run's last checkpoint, without DDP's and compile's prefixes."""
-    path = find_config(source)
-    path = path if path.exists() else find_project().runs / source
+    path = find_weights(source)
     if not path.exists():
         raise ValueError("there is no such file or run")
     if path.is_dir():

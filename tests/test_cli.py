@@ -121,7 +121,7 @@ def test_debug_offers_a_post_mortem():
 def test_eval_and_export():
     (run := ek.launch(jobs.FIT, jobs.fitted, nproc=2)).wait()
     printed = dict(
-        line.split() for line in cli("eval", run.name, "--checkpoint", "6", "--nproc", "3").stdout.splitlines()
+        line.split() for line in cli("eval", run.name, "--checkpoint", "6", "--nproc", "2").stdout.splitlines()
     )
     logged = run.metrics().loc[6]
     for name in ("val/loss", "val_ema/loss", "val/accuracy"):

@@ -175,7 +175,8 @@ def test_compile():
 
 def test_unused_parameters():
     def make():
-        (model := net())[0].spare = nn.Linear(2, 2)
+        model = net()
+        model[0].spare = nn.Linear(2, 2)
         return model
 
     with pytest.raises(ek.RunFailed, match=r"train\.find_unused=true"):

@@ -131,13 +131,15 @@ class _Values:
             result[name], lines[name] = value, key.start_mark.line + 1
         return result
 
-# %% ../../nbs/config/02_parse.ipynb #c0daa474
+# %% ../../nbs/config/02_parse.ipynb #dd9e8bcc
 def _explain(error: yaml.MarkedYAMLError, text: str, source: str) -> ConfigError:
     lines = text.split("\n")
     number = min(error.problem_mark.line if error.problem_mark else 0, len(lines) - 1)
     cause = " ".join(filter(None, [error.problem, error.context]))
     if re.match(r" *\t", lines[number]):
         cause = "a tab is used to indent, and YAML allows only spaces"
+    elif "nesting depth" in cause:
+        cause = f"nested deeper than the limit of {MAX_DEPTH} levels"
     elif "single document" in cause:
         cause = "a second `---` document starts here, and a config is one document"
     elif error.context_mark and error.context_mark.line != number:

@@ -66,7 +66,7 @@ def _untyped(text: str) -> Any:
     doubtful = text.lower() in ("", "yes", "no", "on", "off") or re.fullmatch(r"0[0-9x]\w*", text)
     return text if doubtful else scalar(text)
 
-# %% ../../nbs/config/12_values.ipynb #09df869a
+# %% ../../nbs/config/12_values.ipynb #e2d02292
 def _like(text: str, old: Any, key: str) -> Any:
     """Read `text` as a value of the same type as `old`."""
     if isinstance(old, bool):
@@ -97,6 +97,10 @@ def _example(kind: Any) -> Any:
     if origin in (list, tuple, Sequence):
         examples = [_example(item) for item in inner if item is not Ellipsis]
         return [] if ABSENT in examples else examples
+    if members := [
+        member for member in Option(type=kind).kinds if member is not kind and _example(member) is not ABSENT
+    ]:
+        return _example(members[0]) if len(members) == 1 else ABSENT
     if origin is dict or dataclasses.is_dataclass(kind):
         return {}
     return kind() if kind in (bool, int, float, str) else ABSENT

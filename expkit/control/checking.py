@@ -51,7 +51,7 @@ def uses_fit(fn: Callable[..., Any] | None) -> bool:
     names = {getattr(value, "__name__", None) for name, value in known if name in code.co_names}
     return not {"batches", "epochs"} & set(code.co_names) and bool({"expkit", "fit"} & names)
 
-# %% ../../nbs/control/01_checking.ipynb #40a0bbc3
+# %% ../../nbs/control/01_checking.ipynb #808ec566
 def check_config(tree: Tree, pins: Tree, fit: str | None) -> RunSettings:
     """Raise `ConfigError` unless this config can start on this machine."""
     tree = with_pins(tree, pins)
@@ -61,7 +61,8 @@ def check_config(tree: Tree, pins: Tree, fit: str | None) -> RunSettings:
     settings = run_settings(tree)
     world_size = place(settings).world_size
     if fit:
-        sections = {name: resolve(tree, name) for name in ("train", "data", "optim") if name in tree}
+        names = ["train", "data", "optim", *["model"] * (fit == "alone")]
+        sections = {name: resolve(tree, name) for name in names if name in tree}
         if fit == "alone" and "model" not in tree:
             raise ConfigError("is missing. Without a function, `ek.fit` builds the model from the config.", "model")
         data = fit_settings(sections, strict=fit == "alone").data

@@ -24,9 +24,12 @@ class _SumOverRanks(torch.autograd.Function):
         dist.all_reduce(total := gradient.contiguous().clone())
         return total
 
-# %% ../../nbs/job/14_norms.ipynb #a8ee6b81
-class CpuSyncBatchNorm(nn.SyncBatchNorm):
-    """`SyncBatchNorm` for gloo."""
+# %% ../../nbs/job/14_norms.ipynb #adddaeca
+class CpuSyncBatchNorm(nn.modules.batchnorm._BatchNorm):
+    """`SyncBatchNorm` for gloo. It is no subclass of that, which DDP would refuse on the CPU."""
+
+    def _check_input_dim(self, input: torch.Tensor) -> None:
+        """Any number of dimensions will do."""
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         if not self.training or not dist.is_initialized():

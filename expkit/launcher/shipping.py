@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['LARGE', 'TOO_LARGE', 'CaptureWarning', 'Shipment', 'cell_targets', 'ship', 'unship']
 
-# %% ../../nbs/launcher/03_shipping.ipynb #fe00d4da
+# %% ../../nbs/launcher/03_shipping.ipynb #24e8847c
 import functools
+import importlib
 import io
 import linecache
 import marshal
@@ -25,7 +26,7 @@ from ..config.tree import Tree, leaves
 from .captures import captures, holds_model
 from ..store.disk import RunError
 
-# %% ../../nbs/launcher/03_shipping.ipynb #7cb3e381
+# %% ../../nbs/launcher/03_shipping.ipynb #f97c454b
 @functools.cache
 def _importable(name: str, search: tuple[str, ...]) -> bool:
     return name == "__main__" or any(finder.find_spec(name, None) for finder in sys.meta_path)
@@ -42,6 +43,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return marshal.loads, (marshal.dumps(obj),)
         if (torch := sys.modules.get("torch")) and type(obj) is torch.Tensor and obj.is_cuda:
             return obj.detach().cpu().requires_grad_(obj.requires_grad).__reduce_ex__(self.proto)
+        if isinstance(obj, types.ModuleType) and type(obj) is not types.ModuleType:  # such as torch.backends.cudnn
+            return importlib.import_module, (obj.__name__,)
         module = sys.modules.get(obj.__module__) if isinstance(obj, type | types.FunctionType) else None
         if (
             module

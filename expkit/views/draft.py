@@ -26,7 +26,7 @@ from ..config.tree import ABSENT, REQUIRED, Tree, differences, get, is_interpola
 from ..config.values import show_value
 from ..control.checking import check_config
 
-# %% ../../nbs/views/10_draft.ipynb #ae2498dd
+# %% ../../nbs/views/10_draft.ipynb #200d6d28
 class Draft:
     """`launch_keys` are merged in when the config is checked. Without `has_function`, `ek.fit` is all there is."""
 
@@ -48,6 +48,8 @@ class Draft:
     def value(self) -> DictConfig:
         for key, (_, error) in self.typed.items():
             raise ConfigError(error, key or None)
+        for key in self.errors.keys() & self.remarks.keys():
+            raise ConfigError(self.errors[key], key)
         remember_files(cfg := to_config(self.tree), self.files)
         return cfg
 

@@ -37,7 +37,10 @@ def _server(folder, theme):
         listening = until(lambda: [c for c in psutil.Process(server.pid).net_connections() if c.status == "LISTEN"])
         yield f"http://127.0.0.1:{listening[0].laddr.port}/lab/tree/test.ipynb?token={token}"
     finally:
-        server.terminate()
+        # A server that gets TERM while it is starting a kernel never exits.
+        for process in [psutil.Process(server.pid), *psutil.Process(server.pid).children(recursive=True)]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
         server.wait()
 
 

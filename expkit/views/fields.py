@@ -28,7 +28,7 @@ def make_control(value: Any, option: Option, **look: Any) -> Any:
         return ipywidgets.Checkbox(value=value, indent=False, **look)
     return ipywidgets.Text(value=show_value(value), **look)
 
-# %% ../../nbs/views/11_fields.ipynb #e42c07c5
+# %% ../../nbs/views/11_fields.ipynb #4c31e9a1
 class Field:
     """`changed` is called after each edit, with whether keys came or went."""
 
@@ -61,7 +61,7 @@ class Field:
         draft, key = self.draft, self.key
         inside = (text for at, text in (draft.errors | draft.remarks).items() if at.startswith(f"{key}."))
         error = next((text for at, text in draft.errors.items() if at == key or at.startswith(f"{key}.")), None)
-        text = error or draft.remarks.get(key) or " ".join(inside) or self.option.help[:200]
+        text = error or draft.remarks.get(key) or " ".join(inside) or self.option.help[:200].replace("`", "")
         self.message.value = tag("span", text, "ek-quiet") if text else ""
         show(self.undo, changed := draft.is_changed(key))
         for name, on in (("ek-changed", changed), ("ek-invalid", error)):

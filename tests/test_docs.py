@@ -1,0 +1,30 @@
+"""The manual matches the product."""
+
+import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+from helpers import REPO
+
+import expkit as ek
+
+
+def test_readme_examples_run(configs):
+    Path("readme.py").write_text("\n".join(re.findall(r"```python\n(.*?)```", (REPO / "README.md").read_text(), re.S)))
+    subprocess.run([sys.executable, "readme.py"], check=True)
+    assert [(run.status, run.step) for run in ek.runs()] == [("finished", 1000), ("finished", 400)]
+
+
+def test_settings_page_is_current():
+    assert runpy.run_path(str(REPO / "docs/settings.py"))["page"]() == (REPO / "docs/settings.md").read_text()
+
+
+def test_links_lead_somewhere():
+    for page in [REPO / "README.md", *(REPO / "docs").glob("*.md")]:
+        for file, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
+            target = page.parent / file if file else page
+            assert target.exists(), f"{page.name}: {file}"
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.M) if anchor else []
+            assert not anchor or anchor in [re.sub(r"[^\w-]", "", h.lower().replace(" ", "-")) for h in headings]

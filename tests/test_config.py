@@ -131,6 +131,7 @@ BOMB = "a0: &a0 [1]\n" + "".join(f"a{i}: &a{i} [{', '.join([f'*a{i - 1}'] * 9)}]
     ("text", "message"),
     [
         ("a:\n\tb: 1", "line 2: a tab"),
+        ("a:\n\xa0\xa0b: 1", "line 2: a no-break space"),
         ("a: 1\nb: 2\na: 3", "line 3: duplicate key `a`"),
         ("a: 1\n_base_: gone.yaml", "line 2: the base file .*gone.yaml does not exist"),
         ("_base_: c.yaml", "line 1: `_base_` makes a cycle"),

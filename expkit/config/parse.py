@@ -131,7 +131,7 @@ class _Values:
             result[name], lines[name] = value, key.start_mark.line + 1
         return result
 
-# %% ../../nbs/config/02_parse.ipynb #dd9e8bcc
+# %% ../../nbs/config/02_parse.ipynb #3bda1f04
 def _explain(error: yaml.MarkedYAMLError, text: str, source: str) -> ConfigError:
     lines = text.split("\n")
     number = min(error.problem_mark.line if error.problem_mark else 0, len(lines) - 1)
@@ -149,6 +149,10 @@ def _explain(error: yaml.MarkedYAMLError, text: str, source: str) -> ConfigError
 
 def parse_yaml(text: str, source: str = "YAML") -> Tree:
     """The mapping that `text` holds. `source` names it in errors."""
+    # YAML takes a no-break space for a letter, so one pasted from a web page would silently become part of a key.
+    if pasted := re.search(r"^ *(-|(- )?[\w.-]+:)?\xa0", text, re.M):
+        line = text.count("\n", 0, pasted.end()) + 1
+        raise ConfigError(f"{source}, line {line}: a no-break space stands where YAML needs an ordinary one.")
     try:
         _check_extent(text)
         node = yaml.compose(text, _Composer)

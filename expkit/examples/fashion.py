@@ -66,7 +66,7 @@ def fashion(split: Literal["train", "test"] = "train", root: str | None = None, 
     images, labels = (_read(name, folder, url) for name in SHA256 if name.startswith(prefix))
     return TensorDataset(images[:, None], labels.long())
 
-# %% ../../nbs/examples/01_fashion.ipynb #fda71927
+# %% ../../nbs/examples/01_fashion.ipynb #db9395ab
 class Cnn(nn.Sequential):
     """Two convolutions with pooling, and two linear layers."""
 
@@ -80,5 +80,5 @@ class Cnn(nn.Sequential):
         super().__init__(*blocks, nn.Flatten(), nn.Dropout(dropout), *head)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        logits: torch.Tensor = super().forward(input / 127.5 - 1)
+        logits: torch.Tensor = super().forward(input / 127.5 - 1)  # type: ignore[no-untyped-call]
         return logits

@@ -20,12 +20,12 @@ from ..job.job import Job
 from ..train.callbacks import Callback
 from ..train.task import Task
 
-# %% ../../nbs/examples/03_restoration.ipynb #76e706e4
+# %% ../../nbs/examples/03_restoration.ipynb #a031508a
 class NoisyPatches(Dataset[dict[str, torch.Tensor]]):
     """Tiles with fresh noise each time. The right quarter of each photograph is held out."""
 
     def __init__(self, split: Literal["train", "val"] = "train", size: int = 32, noise: float = 0.1) -> None:
-        pixels = np.stack([Image.open(sklearn_file(f"images/{name}.jpg")) for name in ("china", "flower")])
+        pixels = np.stack([np.array(Image.open(sklearn_file(f"images/{name}.jpg"))) for name in ("china", "flower")])
         photos = torch.from_numpy(pixels).permute(0, 3, 1, 2) / 255
         part = photos[..., 480:] if split == "val" else photos[..., :480]
         self.tiles = part.unfold(2, size, size).unfold(3, size, size).permute(0, 2, 3, 1, 4, 5).flatten(0, 2)

@@ -16,11 +16,11 @@ from typing import Any
 
 import torch.distributed as dist
 
-# %% ../../nbs/job/03_board.ipynb #9bf1e5a6
+# %% ../../nbs/job/03_board.ipynb #720a9ec5
 class Board:
     """One rank's view of the store."""
 
-    def __init__(self, store: dist.Store, rank: int, world_size: int, timeout: float) -> None:
+    def __init__(self, store: Any, rank: int, world_size: int, timeout: float) -> None:
         self.store, self.rank, self.world_size, self.timeout = store, rank, world_size, timeout
 
     def put(self, topic: str, value: Any) -> None:

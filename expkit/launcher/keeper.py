@@ -21,7 +21,7 @@ from ..store.status import Status, write_status
 if TYPE_CHECKING:
     from expkit.store.events import EventWriter
 
-# %% ../../nbs/launcher/11_keeper.ipynb #c0db58f0
+# %% ../../nbs/launcher/11_keeper.ipynb #dc3f39c6
 class Keeper:
     """The one writer of a live run's status. Trouble with the disk is left for the ranks to report."""
 
@@ -37,6 +37,8 @@ class Keeper:
         """A new attempt."""
         self.status.state, self.status.step, self.status.stall = "starting", plan.entry["step"] - 1, None
         self.history.clear()
+        for text in plan.notes:
+            self.note(text)
         self.publish()
 
     @property

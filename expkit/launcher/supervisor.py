@@ -47,7 +47,7 @@ def _roll_back(plan: Plan, keeper: Keeper, why: str) -> None:
     keeper.answer(str(plan.ticket), error=why)
     keeper.publish()
 
-# %% ../../nbs/launcher/13_supervisor.ipynb #2af2edf2
+# %% ../../nbs/launcher/13_supervisor.ipynb #823146e6
 def _run_attempts(plan: Plan, keeper: Keeper, signals: collections.deque[int]) -> None:
     from expkit.launcher.attempt import Attempt
     from expkit.launcher.ranks import Ranks, adopt_orphans
@@ -57,8 +57,6 @@ def _run_attempts(plan: Plan, keeper: Keeper, signals: collections.deque[int]) -
     for restarts in range(limit + 1):
         for rank in range(plan.placement.world_size):
             write_log(folder, rank, [("INFO", f"Starting at step {plan.entry['step']}: {plan.placement}.")])
-        for note in plan.notes:
-            keeper.note(note)
         attempt = Attempt(plan, keeper, Ranks(plan, keeper.lock), signals)
         status.rank_pids = [process.pid for process in attempt.ranks.processes]
         record_environment(plan, keeper)

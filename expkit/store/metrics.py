@@ -5,8 +5,7 @@
 # %% auto #0
 __all__ = ['RECORD', 'Rows', 'POINT', 'MetricWriter', 'attempt_files', 'sync_metrics', 'MetricTail']
 
-# %% ../../nbs/store/06_metrics.ipynb #6e2861db
-import time
+# %% ../../nbs/store/06_metrics.ipynb #708c9f86
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any

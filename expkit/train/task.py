@@ -5,11 +5,10 @@
 # %% auto #0
 __all__ = ['Task']
 
-# %% ../../nbs/train/00_task.ipynb #af3567a8
+# %% ../../nbs/train/00_task.ipynb #33e039fe
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch.nn import functional
 
 if TYPE_CHECKING:

@@ -72,7 +72,7 @@ class Chart:
         for line in gone:
             line.close()
 
-# %% ../../nbs/views/06_charts.ipynb #9f6dc434
+# %% ../../nbs/views/06_charts.ipynb #5c53873c
 class Charts:
     """The first few charts, and the rest on request."""
 
@@ -80,12 +80,13 @@ class Charts:
 
     def __init__(self) -> None:
         self.charts: dict[str, Chart] = {}
+        self.monitor: str | None = None
         self.grid = styled(ipywidgets.HBox(), "ek-wrap")
         self.all = ipywidgets.Checkbox(indent=False, layout={"display": "none"})
         self.widget = ipywidgets.VBox([self.grid, self.all])
 
     def update(self, points: dict[str, Rows], changed: set[str]) -> None:
-        groups = chart_groups(name for name in points if len(points[name]))
+        groups = chart_groups((name for name in points if len(points[name])), self.monitor)
         titles = list(groups)[: self.MOST if self.all.value else self.FIRST]
         gone = [self.charts.pop(title).widget for title in list(self.charts) if title not in titles]
         for title in titles:

@@ -62,7 +62,7 @@ class Controls:
         for name, allowed in {"Save": live, "Stop": live, "Resume": not live and resumable}.items():
             self.buttons[name].disabled = not allowed or name in self.busy
 
-# %% ../../nbs/views/08_dashboard.ipynb #ebb27dc4
+# %% ../../nbs/views/08_dashboard.ipynb #c2bc4b60
 class Dashboard(ipywidgets.VBox):  # type: ignore[misc]
     """Status, controls, charts, media, checkpoints and the log. `close()` ends its thread and frees its widgets."""
 
@@ -95,10 +95,10 @@ class Dashboard(ipywidgets.VBox):  # type: ignore[misc]
         self.controls.update(status)
         if status == self.seen and status.state in HALTED:
             return self.charts.update(self.curves.points, set())
-        changed = self.curves.update()
+        changed, (self.charts.monitor, mode) = self.curves.update(), monitored(self.folder)
         self.charts.update(self.curves.points, changed)
         self.gallery.update(list_media(self.folder))
-        table = panels.checkpoint_table(self.run.checkpoints, *monitored(self.folder))
+        table = panels.checkpoint_table(self.run.checkpoints, self.charts.monitor, mode)
         self.table.value = tag("div", "Checkpoints", "ek-heading") + table
         self.lines.extend(self.logs.read())
         self.tail.value = tag("div", "Log", "ek-heading") + panels.log_tail(list(self.lines))

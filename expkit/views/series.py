@@ -13,11 +13,11 @@ import numpy as np
 from ..control.summary import by_interest
 from ..store.metrics import Rows
 
-# %% ../../nbs/views/02_series.ipynb #a469eee3
-def chart_groups(names: Iterable[str]) -> dict[str, list[str]]:
-    """By title. Names that end alike, such as `train/loss` and `val/loss`, share a chart."""
+# %% ../../nbs/views/02_series.ipynb #5672e387
+def chart_groups(names: Iterable[str], monitor: str | None = None) -> dict[str, list[str]]:
+    """By title, with the monitored metric next after the loss. `train/loss` and `val/loss` share a chart."""
     groups: dict[str, list[str]] = {}
-    for name in sorted(names, key=by_interest):
+    for name in sorted(names, key=lambda name: (not name.endswith("loss"), name != monitor, by_interest(name))):
         groups.setdefault("lr" if "lr" in name.split("/") else name.rpartition("/")[2], []).append(name)
     return {title: sorted(members) for title, members in groups.items()}
 

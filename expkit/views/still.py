@@ -18,12 +18,12 @@ from . import panels
 from .series import chart_groups, thin
 from .style import COLOURS
 
-# %% ../../nbs/views/04_still.ipynb #c83df4ff
-def draw(points: dict[str, Rows], charts: int = 2) -> bytes:
-    """A PNG of the first few charts. It does not go through pyplot, so any thread may call it."""
+# %% ../../nbs/views/04_still.ipynb #71284e2c
+def draw(points: dict[str, Rows], monitor: str | None = None) -> bytes:
+    """A PNG of the first two charts. It does not go through pyplot, so any thread may call it."""
     from matplotlib.figure import Figure
 
-    groups = list(chart_groups(points).values())[:charts]
+    groups = list(chart_groups(points, monitor).values())[:2]
     figure = Figure(figsize=(4.6 * len(groups), 2.8), dpi=90, layout="constrained")
     for axes, names in zip(figure.subplots(1, len(groups), squeeze=False)[0], groups, strict=True):
         lines = []
@@ -38,14 +38,14 @@ def draw(points: dict[str, Rows], charts: int = 2) -> bytes:
     figure.savefig(out := io.BytesIO(), format="png")
     return out.getvalue()
 
-# %% ../../nbs/views/04_still.ipynb #6598db8f
+# %% ../../nbs/views/04_still.ipynb #3837e9fe
 def still_bundle(run: Run, curves: Curves | None = None) -> dict[str, str]:
     """The run as it stands, by MIME type."""
     folder = Folder(run.dir)
     if curves is None:
         (curves := Curves(folder)).update()
     status, points = read_status(folder), {name: rows for name, rows in curves.points.items() if len(rows)}
-    picture = {"image/png": base64.b64encode(draw(points)).decode()} if points else {}
+    picture = {"image/png": base64.b64encode(draw(points, monitored(folder)[0])).decode()} if points else {}
     parts = [
         f"<p>{panels.headline(run.name, status).replace('</span><span', '</span> · <span')}</p>",
         panels.trouble(status),

@@ -199,3 +199,21 @@ def test_optimizer_inside_a_tracked_object_counts():
     (run := ek.launch({"steps": 2}, train)).wait()
     run.resume("steps=4").wait()
     assert run.last.load()["trainer"]["state"][0]["step"] == 4
+
+
+def test_edited_module_that_git_ignores_is_named():
+    write_project(1)
+    Path(".gitignore").write_text("parts/")
+    (run := ek.launch("c.yaml")).wait()
+    assert run.notes == []
+    write_project(22)
+    run.resume("steps=2").wait()
+    assert "late.py" in run.notes[0]
+
+
+def test_optimizer_step_before_the_loop_does_not_block_a_resume():
+    def train(job):
+        torch.optim.SGD([torch.nn.Parameter(torch.ones(1))]).step()
+        return jobs.flat(job)
+
+    assert halted_at(3, config(), train, nproc=3).resume().wait() == 20

@@ -145,3 +145,62 @@ def test_keys_are_clean_and_everything_loads_safely():
     assert list(run.last.load()["model"]) == list(make().state_dict())
     assert_same(dict(run.last.load_into(make()).state_dict()), run.last.load()["model"])
     assert all(torch.load(path, weights_only=True) is not None for path in run.last.path.glob("*.pt"))
+
+
+def test_best_saved_by_one_rank_does_not_hold_timed_saves_off():
+    def train(job):
+        model = job.wrap(nn.Linear(1, 1))
+        for x in job.batches(torch.ones(4, 1), batch_size=2, steps=10**9):
+            model(x).sum().backward()
+            if job.rank == 0:
+                job.log({"val/loss": -job.step})
+
+    run = ek.launch({"run": {"checkpoint": {"every": "0.5s"}}}, train, nproc=2)
+    assert until(lambda: any(c.resumable and c.meta for c in run.checkpoints))
+
+
+def test_best_between_updates_and_as_seen_after_the_loop():
+    def train(job):
+        for epoch in job.epochs(4):
+            for _ in job.batches(range(14), batch_size=2, accumulate=4):
+                pass
+            job.log({"val/loss": [3, 1, 2, 9][epoch]})
+        return job.gather([c.step for c in ek.open_run(job.dir).checkpoints])
+
+    run = ek.launch({}, train, nproc=2)
+    assert run.wait() == [[14, 28]] * 2 and run.best.step == 14
+
+
+def test_stop_during_the_code_after_a_break_keeps_the_state():
+    def train(job):
+        for _ in job.batches(range(4), batch_size=2, steps=100):
+            if job.step == 7:
+                break
+        Path(f"after{job.rank}").touch()
+        until(Path("done").exists)
+
+    run = ek.launch({"run": {"stop_timeout": 2}}, train, nproc=2)
+    until(lambda: Path("after0").exists() and Path("after1").exists())
+    assert run.save().step == 7
+    run.stop()
+    Path("done").touch()
+    run.resume().wait()
+    assert run.step == 7
+
+
+def test_value_that_cannot_be_stored_does_not_cost_the_weights():
+    def train(job):
+        job.track(model=nn.Linear(1, 1), odd=(odd := {}))
+        for _ in job.batches(range(4), batch_size=2):
+            odd["thing"] = object() if job.rank else None
+
+    with pytest.raises(ek.RunFailed, match=r"`odd\.thing` is a object"):
+        (run := ek.launch({}, train, nproc=2)).wait()
+    assert "model" in run.last.load() and not run.last.resumable
+
+
+def test_checkpoint_that_was_being_replaced_comes_back():
+    (run := ek.launch({"steps": 3, "run": {"checkpoint": {"monitor": None}}}, scored)).wait()
+    run.last.path.rename(run.last.path.with_name(f".replaced-{run.last.path.name}"))
+    run.resume("steps=4").wait()
+    assert [c.step for c in run.checkpoints] == [3, 4]

@@ -99,6 +99,32 @@ def test_sources_merge_left_to_right():
         ek.launch(cfg, lambda job: None)
 
 
+def test_what_would_be_silently_wrong_is_kept_or_refused():
+    Path("base.yaml").write_text("optim: {lr: 1}\nema: {decay: 0.9}")
+    Path("c.yaml").write_text("_base_: base.yaml\noptim:\n  # lr: 2\nema: null\nnew:")
+    assert loaded("c.yaml") == {"optim": {"lr": 1}, "ema": None, "new": None}
+    for extra, key in (({"optim.lr": 5}, "optim.lr"), ({"model": {"_base_": "base.yaml"}}, "model._base_")):
+        with pytest.raises(ek.ConfigError) as caught:
+            loaded("c.yaml", extra)
+        assert caught.value.key == key
+    with pytest.raises(ek.ConfigError, match="decimal comma"):
+        loaded("c.yaml", overrides=["new=0,001"])
+
+
+def test_extra_arguments_fill_required_ones():
+    cfg = ek.load_config(
+        {"a": {"_target_": "torch.nn.Dropout", "p": "???"}, "b": {"target": "torch.nn.Dropout", "params": {"p": "???"}}}
+    )
+    assert ek.build(cfg.a, p=0.25).p == ek.build(cfg.b, p=0.25).p == 0.25
+
+
+def test_rewriting_touches_only_what_changed():
+    text = "big: 1_000.5\nflag: True\nnone: ~\ndrops:\n  - 10  # first\n  - 20\n\n# The rate\nlr: 0.1\n"
+    assert rewrite(text, {**parse_yaml(text), "drops": [10, 20, 30]}) == text.replace("20\n", "20\n  - 30\n")
+    text = "groups:\n- name: a\n- name: b  # stays\n# next\nlr: 1\n"
+    assert rewrite(text, {"groups": [{"name": "b"}], "lr": 1}) == text.replace("- name: a\n", "")
+
+
 def test_python_config_goes_through_mmengine():
     Path("base.py").write_text("model = dict(type='Net', width=1, depth=2)")
     Path("top.py").write_text("_base_ = ['base.py']\nmodel = dict(width=2 * 4, betas=(0.5, 0.9))")
@@ -132,6 +158,7 @@ BOMB = "a0: &a0 [1]\n" + "".join(f"a{i}: &a{i} [{', '.join([f'*a{i - 1}'] * 9)}]
     [
         ("a:\n\tb: 1", "line 2: a tab"),
         ("a:\n\xa0\xa0b: 1", "line 2: a no-break space"),
+        ("a: {lr:3e-4}", "line 1: `lr:3e-4` needs a space"),
         ("a: 1\nb: 2\na: 3", "line 3: duplicate key `a`"),
         ("a: 1\n_base_: gone.yaml", "line 2: the base file .*gone.yaml does not exist"),
         ("_base_: c.yaml", "line 1: `_base_` makes a cycle"),
@@ -177,6 +204,7 @@ def test_build():
     [
         ({"_target_": "torch.nn.Lineer"}, r"model.head._target_: .*Did you mean `Linear`"),
         ({"_target_": "torch.nn.Dropout", "inplase": True}, r"model.head.inplase: .*Did you mean `inplace`"),
+        ({"target": "torch.nn.Dropout", "parms": {"p": 0.1}}, r"model.head.parms: .*`params`"),
         ({"target": "torch.nn.Dropout", "params": {"inplase": True}}, r"model.head.params.inplase: "),
     ],
 )

@@ -105,3 +105,16 @@ def test_saving_keeps_every_untouched_line_and_asks_before_losing_anything(confi
         ek.load_config("elsewhere/wide.yaml") == editor.value
         and "# for a batch of 32" in (configs / name.value).read_text()
     )
+
+
+def test_file_that_changed_since_it_was_loaded_is_not_replaced_unasked():
+    Path("c.yaml").write_text("lr: 1")
+    cfg = ek.load_config("c.yaml")
+    Path("c.yaml").write_text("lr: 2")
+    find(editor := ek.ConfigEditor(cfg), "Save file").click()
+    assert "would be replaced" in text_of(editor) and Path("c.yaml").read_text() == "lr: 2"
+
+
+def test_environment_is_not_shown(monkeypatch):
+    monkeypatch.setenv("MY_TOKEN", "hunter2")
+    assert "hunter2" not in text_of(ek.ConfigEditor({"token": "${oc.env:MY_TOKEN}", "url": "x/${token}"}))

@@ -4,6 +4,7 @@ import os
 import shutil
 import signal
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -166,3 +167,26 @@ def test_user_code_may_manage_processes_and_the_group_itself():
         return step
 
     assert ek.launch(jobs.config(), train, nproc=2).wait() == 20
+
+
+def test_term_to_every_process_saves_and_stops():
+    def train(job):
+        model = job.wrap(jobs.network(8))
+        for x, _ in job.batches(jobs.Augmented(10**5), batch_size=4, steps=10**9, num_workers=1):
+            model(x).sum().backward()
+
+    reach(run := ek.launch({}, train, nproc=2), 2)
+    for pid in reversed(pids_of(run)):
+        os.kill(pid, signal.SIGTERM)
+    with pytest.raises(ek.RunStopped):
+        run.wait()
+    assert run.last.step == run.step
+
+
+def test_background_work_is_completed():
+    def train(job):
+        ending = threading.main_thread()
+        threading.Thread(target=lambda: (ending.join(), Path("written").touch())).start()
+
+    ek.launch({}, train).wait()
+    assert Path("written").exists()

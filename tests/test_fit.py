@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import safetensors.torch
 import torch
+import torchmetrics
 from helpers import assert_same
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
@@ -428,3 +429,61 @@ def test_bad_setting_is_refused_before_any_rank_starts(layer, key):
     with pytest.raises(ek.ConfigError) as caught:
         launch(layer)
     assert caught.value.key == key and not ek.runs()
+
+
+def test_metric_fed_by_training_is_reset_for_validation():
+    class Counting(ek.Task):
+        count = torchmetrics.SumMetric()
+
+        def train_step(self, model, batch):
+            self.count.update(len(batch[0]))
+            return {**super().train_step(model, batch), "count": self.count}
+
+    assert set(fitted(task=Counting(), val_data=DATA).metrics()["val/count"].dropna()) == {48}
+
+
+def test_frozen_teacher_stays_in_eval_mode_and_a_callback_may_unfreeze():
+    class Distil(ek.Task):
+        def train_step(self, model, batch):
+            return F.mse_loss(model["student"](batch[0]), model["teacher"](batch[0]))
+
+    class Thaw(ek.Callback):
+        def on_epoch_end(self, job, model):
+            model["student"].requires_grad_(True)
+
+    def make():
+        return {"student": net(), "teacher": net(norm=True).eval().requires_grad_(False)}
+
+    layer = {"train": {"freeze": ["student.0"]}}
+    whole, parts = (
+        fitted(layer, {"train": {"steps": n}}, model=make, task=Distil(), callbacks=[Thaw()]) for n in (8, 6)
+    )
+    parts.resume("train.steps=8").wait()
+    assert_same(parts.last.load(), state := whole.last.load())
+    assert state["model"]["teacher.1.num_batches_tracked"] == 0
+    assert not torch.equal(state["model"]["student.0.weight"], net()[0].weight)
+
+
+def test_optimizers_split_by_pattern_and_never_overlap():
+    optim = {
+        "_delete_": True,
+        "matrices": {**SGD, "match": "*.weight", "lr": 0.1},
+        "rest": {"target": SGD["_target_"], "lr": 0.3},
+    }
+    run, model = fitted({"optim": optim}), net()
+    groups = [{"params": [model[0].weight, model[2].weight]}, {"params": [model[0].bias, model[2].bias], "lr": 0.3}]
+    by_hand(model, torch.optim.SGD(groups, 0.1))
+    assert_close(run, model)
+    with pytest.raises(ek.RunFailed, match="also trained by `a`"):
+        fitted({"optim": {"_delete_": True, "a": {}, "b": {}}})
+
+
+def test_skip_never_drops_what_moves():
+    layer = {"train": {"freeze": ["1"]}, "run": {"checkpoint": {"skip": ["model.*"]}}}
+    run = fitted(layer, model=lambda: net(norm=True))
+    assert set(net(norm=True).state_dict()) - set(run.last.load()["model"]) == {"1.weight", "1.bias"}
+    assert "They are saved" in run.notes[0]
+
+
+def test_shortest_length_counts():
+    assert fitted({"train": {"epochs": 1}}).step == 4

@@ -213,3 +213,42 @@ def test_log_opens_with_the_plan():
     first, second = run.logs(0).splitlines()[:2]
     assert re.fullmatch(r"\d{4}-\d\d-\d\d [\d:.]+ \S+ rank0 INFO Starting at step 1: 2 ranks on cpu.*", first)
     assert "global batch 12 (6 per rank); 20 steps" in second
+
+
+@pytest.mark.parametrize("size", [24, 23])
+def test_a_subset_per_rank_is_not_sharded_again(size):
+    def train(job):
+        mine = torch.utils.data.Subset(range(size), range(job.rank, size, 2))
+        trained = job.gather([batch.tolist() for batch in job.batches(mine, batch_size=2)])
+        return trained, job.evaluate(lambda x: {"all": ek.Collect(x)}, DataLoader(mine, 4))["all"].tolist()
+
+    trained, evaluated = ek.launch({}, train, nproc=2).wait()
+    assert sorted(i for rank in trained for batch in rank for i in batch) == list(range(size - size % 2))
+    assert sorted(evaluated) == list(range(size))
+
+
+def test_stream_of_custom_batches_is_not_sharded_again():
+    class Batch:
+        def __init__(self, number):
+            self.number = number
+
+    def train(job):
+        return job.gather([batch.number for batch in job.batches(map(Batch, range(job.rank, 6, 2)))])
+
+    assert ek.launch({}, train, nproc=2).wait() == [[0, 2, 4], [1, 3, 5]]
+
+
+def test_evaluation_goes_through_the_models_own_train_method():
+    class Merging(nn.Linear):
+        merged = False
+
+        def train(self, mode=True):
+            self.merged = not mode
+            return super().train(mode)
+
+    def train(job):
+        model = job.wrap(nn.Sequential(Merging(4, 1), nn.Dropout().eval()))
+        during = job.evaluate(lambda x: {"merged": model[0].merged}, X, batch_size=8)
+        return during["merged"], model[0].merged, model[1].training
+
+    assert ek.launch({}, train).wait() == (1, False, False)

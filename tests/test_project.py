@@ -22,7 +22,7 @@ def test_notebook(path, project):
         from hub import require_model
 
         require_model()
-    command = [BIN / "nbdev-test", "--path", path, "--n-workers", "0", "--do-print"]
+    command = [BIN / "nbdev-test", path, "--n-workers", "0", "--do-print"]
     environment = {**os.environ, "EXPKIT_RUNS": str(project / "runs"), "EXPKIT_WARM_START": ""}
     done = subprocess.run(command, cwd=REPO, env=environment, capture_output=True, text=True)
     assert done.returncode == 0 and path.name in done.stdout, done.stdout + done.stderr

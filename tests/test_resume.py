@@ -195,3 +195,76 @@ def test_streams(kind):
     run = crash_and_resume(cfg, streaming, 2, {3: "raise", 6: "raise", 9: "raise"})
     assert_same_run(run, finished(cfg, streaming, 2))
     assert run.step == 15 and not run.metrics()["rank0"].equals(run.metrics()["rank1"])
+
+
+class OwnTrainer:
+    """An object that holds its optimizer and schedule, as research code does."""
+
+    def __init__(self, model, cfg):
+        self.opt = torch.optim.SGD(model.parameters(), cfg.lr, momentum=0.9)
+        self.sched, self.limit = torch.optim.lr_scheduler.CosineAnnealingLR(self.opt, cfg.steps), cfg.steps
+
+    def state_dict(self):
+        return {"opt": self.opt.state_dict(), "sched": self.sched.state_dict(), "limit": self.limit}
+
+    def load_state_dict(self, state):
+        self.opt.load_state_dict(state["opt"])
+        self.sched.load_state_dict(state["sched"])
+        self.limit = state["limit"]
+
+
+def idioms(job):
+    """Aliased state, per-rank buffers, freezing as it goes, and accumulation inside a trainer object."""
+    model, norm = job.wrap(jobs.network(8)), torch.nn.BatchNorm1d(6)
+    trainer, history = OwnTrainer(model, job.cfg), []
+    job.track(model=model, norm=norm, trainer=trainer, state={"history": history})
+    for x, y in job.batches(jobs.Augmented(), batch_size=12, steps=job.cfg.steps):
+        jobs.fault(job)
+        if job.step == 2:
+            model[1].eval().requires_grad_(False)
+        if job.cfg.val_every:
+            job.evaluate(jobs.score(model), jobs.Augmented(5), batch_size=2)
+        norm(x)
+        torch.nn.functional.cross_entropy(model(x - norm.running_mean), y).backward()
+        history.append(job.step)
+        job.log(seen=len(history), lr=trainer.opt.param_groups[0]["lr"], limit=trainer.limit)
+        if job.step % 2 == 0:
+            trainer.opt.step()
+            trainer.opt.zero_grad()
+            trainer.sched.step()
+
+
+def test_common_idioms():
+    run = crash_and_resume(config("val_every=1"), idioms, 2, {6: "raise", 9: "raise"})
+    assert_same_run(run, finished(config(), idioms, 2))
+    run.resume("steps=40", "lr=0.1").wait()
+    assert run.metrics().loc[21].to_dict() == pytest.approx({"seen": 21, "lr": 0.05 * (1 + 0.5**0.5), "limit": 40})
+
+
+@pytest.mark.parametrize(("before", "after"), [(2, 1), (1, 2)])
+def test_distributed_sampler_on_another_number_of_ranks(before, after):
+    def train(job):
+        data = list(range(32))
+        loader = torch.utils.data.DataLoader(
+            data, 8 // job.world_size, sampler=torch.utils.data.DistributedSampler(data)
+        )
+        for batch in job.batches(loader, steps=job.cfg.steps):
+            job.log(samples=sum(2**i for part in job.gather(batch.tolist()) for i in part))
+
+    run = finished({"steps": 2}, train, before)
+    run.resume("steps=4", f"run.nproc={after}").wait()
+    assert run.metrics()["samples"].sum() == 2**32 - 1
+
+
+def test_what_is_logged_after_the_loop_on_a_second_try_reaches_tensorboard():
+    def train(job):
+        jobs.flat(job)
+        assert Path("mended").exists()
+        job.log(test=1)
+
+    with pytest.raises(ek.RunFailed):
+        (run := ek.launch(config("steps=3"), train)).wait()
+    Path("mended").touch()
+    run.resume().wait()
+    events = EventAccumulator(str(run.dir / "tensorboard")).Reload()
+    assert [[e.step for e in events.Scalars(name)] for name in ("loss", "test")] == [[1, 2, 3], [3]]

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Style', 'style_of', 'check_call', 'prepare', 'build_node', 'build']
 
-# %% ../../nbs/config/09_building.ipynb #6979a77d
+# %% ../../nbs/config/09_building.ipynb #6cc694eb
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
@@ -13,7 +13,7 @@ from typing import Any, Literal
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from .errors import ConfigError, suggest
+from .errors import ConfigError, closest, suggest
 from .targets import arguments, find_target, signature
 from .tree import join
 
@@ -47,7 +47,7 @@ def check_call(
     except TypeError as error:
         raise ConfigError(f"cannot call `{label}`: {error}.", key) from None
 
-# %% ../../nbs/config/09_building.ipynb #8d56997c
+# %% ../../nbs/config/09_building.ipynb #16c3a194
 def _nested(value: Any, key: str) -> Any:
     if isinstance(value, dict) and "_target_" in value:
         return build_node(value, key)
@@ -84,7 +84,11 @@ def prepare(
         raise ConfigError(f"nothing to build: expected a section with `{style or '_target_'}`.{hint}", key)
     target, args, extra = _look_up(node[style], join(key, style), registry), [], extra or {}
     if style in ("target", "name"):
+        for typo in (name for name in node if "params" not in node and closest(str(name), ["params"], 0.75)):
+            raise ConfigError("the arguments of a target go under `params`.", join(key, typo))
         key = join(key, "params")
+        if not isinstance(node.get("params") or {}, Mapping):
+            raise ConfigError(f"expected a section, but got {node['params']!r}.", key)
         kwargs = {name: _unbuilt(value) for name, value in (node.get("params") or {}).items()}
     else:
         kwargs = {name: value for name, value in node.items() if name not in (style, *_DIRECTIVES, *extra)}
@@ -110,7 +114,21 @@ def build_node(
         error.add_note(f"This happened while building {f'`{key}`' if key else 'a node'} from the config.")
         raise
 
-# %% ../../nbs/config/09_building.ipynb #f58733b4
+# %% ../../nbs/config/09_building.ipynb #c44ad8aa
+def _resolved(node: DictConfig, replaced: Mapping[str, Any]) -> dict[Any, Any]:
+    """Without the keys that extra arguments replace, which may be `???`."""
+    if not any(name in replaced or (name == "params" and replaced) for name in node):
+        return OmegaConf.to_container(node, resolve=True, throw_on_missing=True)  # type: ignore[return-value]
+    tree = {}
+    for name in (name for name in node if name not in replaced or name in ("target", "name", "type")):
+        if isinstance(value := node[name], DictConfig):
+            value = _resolved(value, replaced if name == "params" else {})
+        tree[name] = (
+            OmegaConf.to_container(value, resolve=True, throw_on_missing=True) if OmegaConf.is_list(value) else value
+        )
+    return tree
+
+
 def build(node: Any, /, *, _style_: Style | None = None, _registry_: Any = None, **extra: Any) -> Any:
     """The object that a config node describes. `extra` arguments win over the node's own.
 
@@ -121,7 +139,7 @@ def build(node: Any, /, *, _style_: Style | None = None, _registry_: Any = None,
     if isinstance(node, DictConfig):
         key = node._get_full_key(None)
         try:
-            node = OmegaConf.to_container(node, resolve=True, throw_on_missing=True)
+            node = _resolved(node, extra)
         except OmegaConfBaseException as error:
             raise ConfigError(str(error).splitlines()[0], str(error.full_key or key)) from None
     return build_node(node, key, extra, _style_, _registry_)

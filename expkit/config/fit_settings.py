@@ -56,13 +56,13 @@ class InitSettings:
     ignore: list[str] = setting(list, "Patterns of keys that are neither loaded nor missed.")
     strict: bool = setting(True, "Fail on a missing, unexpected or misshapen tensor, instead of reporting it.")
 
-# %% ../../nbs/config/07_fit_settings.ipynb #1a8c00a2
+# %% ../../nbs/config/07_fit_settings.ipynb #161db84f
 @dataclass(kw_only=True)
 class TrainSettings:
     """The step, the length and the cadences."""
 
     task: Node | None = setting(None, "Builds the `Task`; by default, classification of (input, label) batches.")
-    steps: int | None = setting(None, "The number of updates. It wins over `epochs`.", least=1)
+    steps: int | None = setting(None, "The number of updates. Of several lengths, the shortest counts.", least=1)
     epochs: int | None = setting(None, "The number of passes over the data.", least=1)
     time: float | str | None = setting(None, "Finish after this much training time.", units=("seconds",))
     accumulate: int = setting(1, "Batches per update.", least=1)
@@ -82,7 +82,7 @@ class TrainSettings:
     sync_batchnorm: bool = setting(False, "Share BatchNorm statistics between the ranks.")
     find_unused: bool = setting(False, "Allow parameters that get no gradient in a step.")
 
-# %% ../../nbs/config/07_fit_settings.ipynb #e18e3e53
+# %% ../../nbs/config/07_fit_settings.ipynb #96e0536a
 @dataclass(kw_only=True)
 class DataSettings:
     """The data, and how it is batched."""
@@ -97,9 +97,10 @@ class DataSettings:
     buckets: int = setting(8, "How many groups of similar length the token batches are drawn from.", least=1)
     num_workers: int = setting(0, "Loader processes per rank.", least=0)
     shuffle: bool = setting(True, "Draw a new order for each epoch.")
+    sharded: bool | None = setting(None, "Whether each rank's data is its own part already; null finds out.")
     drop_last: bool = setting(True, "Leave out an epoch's last batch if it is short.")
 
-# %% ../../nbs/config/07_fit_settings.ipynb #8e83a392
+# %% ../../nbs/config/07_fit_settings.ipynb #ee077f0d
 @dataclass(kw_only=True)
 class ScheduleSettings:
     """A rate that warms up and decays."""
@@ -114,6 +115,7 @@ class OptimSettings:
     """One optimizer. The section's other keys, `lr` among them, go to its `_target_`, by default AdamW."""
 
     part: str | None = setting(None, "The part of the model that it trains; by default all of it.")
+    match: str | list[str] | None = setting(None, "Patterns of the parameters that it trains, where there are several.")
     groups: list[Node] = setting(list, "Sections with a `match` pattern, and the settings of those parameters.")
     no_decay: bool = setting(False, "No weight decay on norms and biases.")
     base_batch: int | None = setting(None, "Scale the rates by the samples per update over this number.", least=1)
@@ -130,7 +132,7 @@ class Optim:
     settings: OptimSettings
     node: Tree
 
-# %% ../../nbs/config/07_fit_settings.ipynb #ddb4b5c2
+# %% ../../nbs/config/07_fit_settings.ipynb #40a9be3c
 def is_several(node: Any) -> bool:
     """Whether an `optim` section holds named optimizers, instead of being one."""
     reserved = {*options(OptimSettings), "params"}
@@ -151,13 +153,20 @@ def _optim(node: Any, key: str) -> Optim:
     for i, group in enumerate(settings.groups):
         if not isinstance(group.get("match"), str | list):
             raise ConfigError("a group needs `match`: a pattern of parameter names, or a list.", f"{key}.groups.{i}")
-    for name in ("lr", "weight_decay"):
-        value = node.get(name)
-        if value is not None and (type(value) not in (int, float) or not value >= 0):
-            raise ConfigError(f"expected a number of at least 0, but got {value!r}.", join(key, name))
+    sections = {key: node, **{f"{key}.groups.{i}": group for i, group in enumerate(settings.groups)}}
+    for at, name in ((at, name) for at in sections for name in ("lr", "weight_decay")):
+        value = sections[at].get(name)
+        if value is not None and (type(value) not in (int, float) or not 0 <= value < float("inf")):
+            raise ConfigError(f"expected a number of at least 0, but got {value!r}.", join(at, name))
+    betas = node.get("betas", [])
+    if not isinstance(betas, list) or not all(type(beta) in (int, float) and 0 <= beta < 1 for beta in betas):
+        raise ConfigError(f"expected a list of numbers from 0 to below 1, but got {betas!r}.", join(key, "betas"))
+    if isinstance(node.get("target"), str):  # `optim.lr` must count in this style too
+        own = {name: value for name, value in node.items() if name not in ("target", "params")}
+        node = {"_target_": node["target"], **(node.get("params") or {}), **own}
     return Optim(key=key, settings=settings, node={k: v for k, v in node.items() if k not in known})
 
-# %% ../../nbs/config/07_fit_settings.ipynb #9b8dd869
+# %% ../../nbs/config/07_fit_settings.ipynb #d53e2125
 @dataclass(kw_only=True)
 class FitSettings:
     """All that `fit` reads, checked. A lone optimizer has the empty name."""
@@ -171,7 +180,8 @@ def _known_part(schema: type, node: Any) -> Any:
     """`node` without the user's own keys. One that is nearly a setting's name stays, and is refused as a typo."""
     if not isinstance(node, dict):
         return node
-    return {name: value for name, value in node.items() if closest(str(name), options(schema), cutoff=0.8)}
+    known = {name: value for name, value in node.items() if closest(str(name), options(schema), cutoff=0.8)}
+    return {name: value for name, value in known.items() if name not in ("train", "val") or isinstance(value, dict)}
 
 
 def fit_settings(tree: Tree, *, strict: bool = False, given: Any = None) -> FitSettings:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MAX_BYTES', 'MAX_DEPTH', 'MAX_VALUES', 'BOOLEANS', 'decode', 'scalar', 'parse_yaml', 'dump_yaml']
 
-# %% ../../nbs/config/02_parse.ipynb #e62d0528
+# %% ../../nbs/config/02_parse.ipynb #35a830ca
 import codecs
 import re
 from typing import Any, ClassVar
@@ -13,7 +13,7 @@ from typing import Any, ClassVar
 import yaml
 
 from .errors import ConfigError
-from .tree import Tree
+from .tree import Blank, Tree
 
 # %% ../../nbs/config/02_parse.ipynb #2c669e8f
 MAX_BYTES = 5_000_000
@@ -86,12 +86,12 @@ def _check_extent(text: str) -> None:
         if count > 3 * MAX_VALUES:
             raise _refuse(event, f"more than the limit of {MAX_VALUES:,} values")
 
-# %% ../../nbs/config/02_parse.ipynb #5d174a67
+# %% ../../nbs/config/02_parse.ipynb #0d9b962b
 class _Values:
     """Turns the nodes of one document into values."""
 
-    def __init__(self) -> None:
-        self.count = 0
+    def __init__(self, mark_blank: bool) -> None:
+        self.count, self.mark_blank = 0, mark_blank
 
     def of(self, node: Any, parents: tuple[Any, ...] = ()) -> Any:
         self.count += 1
@@ -124,6 +124,11 @@ class _Values:
                         raise _refuse(key, "`<<` merges mappings only")
                     result.update({name: v for name, v in merged.items() if name not in result})
                 continue
+            blank = isinstance(item, yaml.ScalarNode) and (item.tag, item.value) == ("?", "")
+            if blank and node.flow_style and key.tag == "?" and ":" in key.value:
+                raise _refuse(key, f"`{key.value}` needs a space after the colon")
+            if blank and self.mark_blank and all(isinstance(parent, yaml.MappingNode) for parent in parents):
+                value = Blank()
             number = scalar(key.value) if key.tag == "?" else None
             name = number if type(number) in (int, float) else key.value
             if name in lines:
@@ -131,7 +136,7 @@ class _Values:
             result[name], lines[name] = value, key.start_mark.line + 1
         return result
 
-# %% ../../nbs/config/02_parse.ipynb #3bda1f04
+# %% ../../nbs/config/02_parse.ipynb #22abf5b5
 def _explain(error: yaml.MarkedYAMLError, text: str, source: str) -> ConfigError:
     lines = text.split("\n")
     number = min(error.problem_mark.line if error.problem_mark else 0, len(lines) - 1)
@@ -147,8 +152,8 @@ def _explain(error: yaml.MarkedYAMLError, text: str, source: str) -> ConfigError
     return ConfigError(f"{source}, line {number + 1}: {cause}.")
 
 
-def parse_yaml(text: str, source: str = "YAML") -> Tree:
-    """The mapping that `text` holds. `source` names it in errors."""
+def parse_yaml(text: str, source: str = "YAML", *, mark_blank: bool = False) -> Tree:
+    """The mapping that `text` holds. `source` names it in errors. `mark_blank` is for a tree that will be merged."""
     # YAML takes a no-break space for a letter, so one pasted from a web page would silently become part of a key.
     if pasted := re.search(r"^ *(-|(- )?[\w.-]+:)?\xa0", text, re.M):
         line = text.count("\n", 0, pasted.end()) + 1
@@ -156,7 +161,7 @@ def parse_yaml(text: str, source: str = "YAML") -> Tree:
     try:
         _check_extent(text)
         node = yaml.compose(text, _Composer)
-        tree = None if node is None else _Values().of(node)
+        tree = None if node is None else _Values(mark_blank).of(node)
         if tree is not None and not isinstance(tree, dict):
             found = "a list" if isinstance(tree, list) else "a single value"
             raise _refuse(node, f"the top level is {found}, and a config is a mapping of `key: value` lines")

@@ -5,13 +5,16 @@
 # %% auto #0
 __all__ = ['rewrite', 'save_config']
 
-# %% ../../nbs/config/16_rewriting.ipynb #98301bc9
+# %% ../../nbs/config/16_rewriting.ipynb #eeec19cd
 import collections
 import contextlib
+import difflib
 import io
 import json
 import os
+import re
 import secrets
+import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -26,7 +29,7 @@ from .files import read_sources
 from .parse import dump_yaml, parse_yaml, scalar
 from .tree import Tree, differences
 
-# %% ../../nbs/config/16_rewriting.ipynb #4cd8553e
+# %% ../../nbs/config/16_rewriting.ipynb #8163b533
 def _node(value: Any) -> Any:
     """A new value, in a form that reads back the same."""
     if isinstance(value, dict):
@@ -55,6 +58,9 @@ def _patch(node: Any, old: Any, new: Any, uses: collections.Counter[int]) -> Any
         for i in range(len(new)):
             node[i] = _patch(node[i], old[i], new[i], uses)
         return node
+    if isinstance(node, CommentedSeq) and isinstance(new, list) and new and not node.fa.flow_style():
+        (items := _node(new)).fa.set_block_style()
+        return items
     if (
         not (isinstance(old, dict) and isinstance(new, dict) and (isinstance(node, dict) or node is None))
         or uses[id(node)] > 1
@@ -70,7 +76,31 @@ def _patch(node: Any, old: Any, new: Any, uses: collections.Counter[int]) -> Any
             node[name] = _patch(node.get(name), old[name], value, uses)
     return node
 
-# %% ../../nbs/config/16_rewriting.ipynb #74d1a31e
+# %% ../../nbs/config/16_rewriting.ipynb #4ca0f4e6
+def _code(line: str) -> str:
+    return re.sub(r"(^|\s)#.*", "", line).rstrip()
+
+
+def _with_comments(old: list[str], new: list[str], present: set[str]) -> list[str]:
+    """`new`, with the comments of the `old` lines that it replaces."""
+    merged, rest, waiting = list[str](), list(new), list[str]()
+    for line in old:
+        if not _code(line):
+            waiting += [line] * (line not in present or not line.strip())
+        elif (found := next((i for i, other in enumerate(rest) if other == _code(line)), None)) is not None:
+            merged, rest, waiting = [*merged, *rest[:found], *waiting, line], rest[found + 1 :], []
+    return merged + rest + waiting
+
+
+def _carry_over(text: str, before: str, after: str) -> str:
+    """`text`, changed in the lines where `before`, which is ruamel's spelling of it, differs from `after`."""
+    own, old, new = text.splitlines(), before.splitlines(), after.splitlines()
+    own, lines = own if len(own) == len(old) else old, []
+    for kind, i, j, k, m in difflib.SequenceMatcher(None, old, new, autojunk=False).get_opcodes():
+        lines += own[i:j] if kind == "equal" else _with_comments(own[i:j], new[k:m], set(new))
+    return "\n".join(lines) + "\n"
+
+# %% ../../nbs/config/16_rewriting.ipynb #25dcfa3b
 def rewrite(text: str, tree: Tree, read: Callable[[str], Tree] = parse_yaml) -> str | None:
     """`text`, changed so that `read` makes `tree` of it; or None if that cannot be done."""
     yaml = YAML()
@@ -91,11 +121,16 @@ def rewrite(text: str, tree: Tree, read: Callable[[str], Tree] = parse_yaml) -> 
             )
             yaml.indent(mapping=nested, sequence=max(indent or 2, (offset or 0) + 2), offset=offset or 0)
             document = yaml.load(text)
-            yaml.dump(_patch(document, current, tree, collections.Counter(_containers(document))), out := io.StringIO())
-            text = out.getvalue()
+            yaml.dump(document, before := io.StringIO())
+            yaml.dump(
+                _patch(document, current, tree, collections.Counter(_containers(document))), after := io.StringIO()
+            )
+            careful, text = _carry_over(text, before.getvalue(), after.getvalue()), after.getvalue()
+            with contextlib.suppress(ConfigError):
+                text = text if any(differences(parse_yaml(careful), parse_yaml(text))) else careful
     return None
 
-# %% ../../nbs/config/16_rewriting.ipynb #fea2a035
+# %% ../../nbs/config/16_rewriting.ipynb #3cd305b0
 def save_config(path: Path, tree: Tree, text: str = "") -> str:
     """Write `tree` to `path` in the style of `text`, in one step. Returns what was written."""
     if path.suffix.lower() not in (".yaml", ".yml", ".json"):
@@ -115,6 +150,8 @@ def save_config(path: Path, tree: Tree, text: str = "") -> str:
             text = rewrite(text, tree, read_in_place) or rewrite(text, tree) or dump_yaml(tree)
         if any(differences(read_in_place(text), tree)):
             raise ConfigError(f"{path}: this format cannot hold the config. Save it as YAML.")
+        if path.exists():
+            shutil.copymode(path, staged)
         os.replace(staged, path)
     except OSError as error:
         raise ConfigError(f"{path}: {error.strerror}.") from None

@@ -11,7 +11,7 @@ from typing import Literal
 
 from .schema import setting
 
-# %% ../../nbs/config/06_run_settings.ipynb #761f0a0d
+# %% ../../nbs/config/06_run_settings.ipynb #116853b9
 @dataclass(kw_only=True)
 class CheckpointSettings:
     """When checkpoints are made, what they hold, and which stay."""
@@ -29,7 +29,7 @@ class CheckpointSettings:
     mode: Literal["min", "max"] = setting("min", "Whether a lower or a higher monitored value is better.")
     keep_best: int = setting(1, "How many of the best checkpoints stay.", least=0)
     weights_only: bool = setting(False, "Save the models alone. Such a run cannot be resumed.")
-    skip: list[str] = setting(list, "Patterns of tensors to leave out, such as a frozen `model.backbone.*`.")
+    skip: list[str] = setting(list, "Patterns of frozen parameters to leave out, such as `model.backbone.*`.")
 
 # %% ../../nbs/config/06_run_settings.ipynb #bc306687
 @dataclass(kw_only=True)

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Tree', 'REQUIRED', 'ABSENT', 'Absent', 'join', 'is_interpolation', 'plain', 'children', 'locate', 'follow', 'get',
-           'put', 'leaves', 'merge', 'differences']
+           'put', 'leaves', 'Blank', 'merge', 'differences']
 
 # %% ../../nbs/config/01_tree.ipynb #d59ae2fc
 import argparse
@@ -134,9 +134,15 @@ def leaves(node: Any, key: str = "") -> Iterator[tuple[str, Any]]:
     for label, name in children(node).items():
         yield from leaves(node[name], join(key, label))
 
-# %% ../../nbs/config/01_tree.ipynb #5640645e
+# %% ../../nbs/config/01_tree.ipynb #e302da71
+class Blank(dict[Any, Any]):
+    """A key with nothing after it. It is null, except over a section: there, its lines have been commented out."""
+
+
 def merge(base: Any, update: Any) -> Any:
     """A new tree, with `update` laid over `base`."""
+    if isinstance(update, Blank) and not isinstance(base, dict):
+        return None
     if not isinstance(update, dict):
         return copy.deepcopy(base if update == REQUIRED and base is not ABSENT else update)
     merged = dict(base) if isinstance(base, dict) and not update.get("_delete_") else {}

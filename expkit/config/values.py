@@ -36,7 +36,7 @@ def split_items(text: str) -> list[str]:
         return split_items(f" {text[1:-1]}")
     return [*items, text[start:].strip()] if text[start:].strip() else items
 
-# %% ../../nbs/config/12_values.ipynb #d38bb7af
+# %% ../../nbs/config/12_values.ipynb #471215e4
 def _number(text: str, *, whole: bool) -> int | float:
     value = scalar(text)
     if text.lower() in ("inf", "+inf", "-inf"):
@@ -53,8 +53,8 @@ def _number(text: str, *, whole: bool) -> int | float:
 def _as_yaml(text: str) -> Any:
     try:
         return parse_yaml(f"value: {text}")["value"]
-    except ConfigError:
-        raise ValueError(f"`{text}` is not valid YAML.") from None
+    except ConfigError as error:
+        raise ValueError(f"`{text}` is not valid YAML: {error.cause.partition(': ')[2]}") from None
 
 
 def _untyped(text: str) -> Any:
@@ -63,6 +63,8 @@ def _untyped(text: str) -> Any:
         return [read_value(item) for item in split_items(text)]
     if text[:1] == "{":
         return _as_yaml(text)
+    if re.fullmatch(r"[-+]?0,0\d+", text):
+        raise ValueError(f"`{text}` has a decimal comma. Write a point for a number, or brackets for a list.")
     doubtful = text.lower() in ("", "yes", "no", "on", "off") or re.fullmatch(r"0[0-9x]\w*", text)
     return text if doubtful else scalar(text)
 

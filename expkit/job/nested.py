@@ -55,17 +55,20 @@ def size_of(batch: Any) -> int:
     sized = next((part for part in parts(batch) if isinstance(part, torch.Tensor | np.ndarray) and part.ndim), None)
     return len(sized) if sized is not None else len(batch) if isinstance(batch, list) else 1
 
-# %% ../../nbs/job/01_nested.ipynb #ac2da70d
-def fingerprint(batch: Any) -> str:
-    """A short digest of a batch's tensors, arrays, numbers and text."""
+# %% ../../nbs/job/01_nested.ipynb #0cd3cdcc
+def fingerprint(batch: Any, depth: int = 3) -> str:
+    """A short digest of a batch's tensors, arrays, numbers and text, also inside objects of the user's classes."""
     digest = hashlib.blake2b(digest_size=8)
     for part in parts(batch):
         if isinstance(part, torch.Tensor):
             digest.update(part.detach().cpu().to_dense().flatten().contiguous().view(torch.uint8).numpy().tobytes())
-        elif hasattr(part, "tobytes"):
+        elif hasattr(part, "tobytes") and getattr(part, "dtype", None) != np.dtype(object):
             digest.update(part.tobytes())
         elif isinstance(part, str | bytes | int | float):
             digest.update(repr(part).encode())
+        elif depth and not callable(part):
+            names = [*getattr(part, "__dict__", ()), *getattr(part, "__slots__", ())]
+            digest.update(fingerprint([getattr(part, name, None) for name in names], depth - 1).encode())
     return digest.hexdigest()
 
 # %% ../../nbs/job/01_nested.ipynb #f6e5ed8d

@@ -14,7 +14,7 @@ from torch.utils import data as torch_data
 
 from .nested import collate
 
-# %% ../../nbs/job/09_sources.ipynb #c6f0f57c
+# %% ../../nbs/job/09_sources.ipynb #3e727b03
 @dataclass(kw_only=True)
 class Source:
     """What to load, and how. A stream is anything that can only be iterated."""
@@ -22,6 +22,7 @@ class Source:
     data: Any
     is_stream: bool = False
     batch_size: int | None = None
+    size_from_loader: bool = False  # then, in sharded data, it is per rank
     shuffle: bool = True
     drop_last: bool = True
     collate_fn: Callable[[Any], Any] = collate
@@ -58,7 +59,7 @@ def _from_loader(loader: torch_data.DataLoader[Any]) -> Source:
         source.sampler = sampler
     return source
 
-# %% ../../nbs/job/09_sources.ipynb #88836b01
+# %% ../../nbs/job/09_sources.ipynb #2f0b3beb
 def describe_source(data: Any, **given: Any) -> Source:
     """The source for `data`. Arguments that are not None win over a DataLoader's own."""
     given = {name: value for name, value in given.items() if value is not None}
@@ -74,7 +75,7 @@ def describe_source(data: Any, **given: Any) -> Source:
         raise TypeError("A tuple of tensors is no dataset. Write `TensorDataset(x, y)`.")
     if isinstance(source.data, torch_data.DataLoader):
         given = {"sharded": given.get("sharded")}
-    source = Source(**{**vars(source), **given})
+    source = Source(**{**vars(source), **given, "size_from_loader": "batch_size" not in given})
     size = source.batch_size
     if size is not None and (not isinstance(size, int) or size < 1):
         raise ValueError(f"`batch_size` is a whole number of at least 1, not {size!r}.")

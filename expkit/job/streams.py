@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['open_stream', 'StreamFeed']
 
-# %% ../../nbs/job/12_streams.ipynb #e03a7b93
+# %% ../../nbs/job/12_streams.ipynb #04515ecc
+import functools
 import itertools
 from collections.abc import Iterator
 from typing import Any
@@ -15,19 +16,20 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader, IterableDataset
 
 from .feeds import Portion
-from .fetching import as_is
+from .fetching import as_is, start_worker
 from .nested import fingerprint
 from .order import share, tell_epoch
 from .rank import Rank
 from .seeds import reseed
 from .sources import Source, check_divides
 
-# %% ../../nbs/job/12_streams.ipynb #0c201fb4
+# %% ../../nbs/job/12_streams.ipynb #4265a2fc
 def open_stream(rank: Rank, source: Source, sharded: bool | None, count: int) -> tuple[Iterator[Any], bool]:
     """An iterator, and whether it is this rank's own. If that is not known, the first `count` items tell."""
     data = source.data
     if source.num_workers and isinstance(data, IterableDataset):
-        data = DataLoader(data, batch_size=None, collate_fn=as_is, num_workers=source.num_workers)
+        start = functools.partial(start_worker, None)
+        data = DataLoader(data, batch_size=None, collate_fn=as_is, num_workers=source.num_workers, worker_init_fn=start)
     items = iter(data)
     if sharded is not None or rank.world_size == 1:
         return items, bool(sharded)

@@ -25,7 +25,7 @@ from ..store.code import SavedCode
 from ..store.commands import receive
 from ..store.logs import write_log
 
-# %% ../../nbs/launcher/12_attempt.ipynb #f98b2ef6
+# %% ../../nbs/launcher/12_attempt.ipynb #744e2b7f
 class Hearing:
     """The ranks' events and output, turned into state. Their signals join those that the supervisor got."""
 
@@ -35,7 +35,7 @@ class Hearing:
         self.done: dict[int, dict[str, Any]] = {}
         self.dumps: dict[int, str] = collections.defaultdict(str)
         self.counts: dict[str, int] = collections.defaultdict(int)
-        self.writing = self.written = 0
+        self.writing = self.written = -1
 
     def listen(self, timeout: float) -> bool:
         """Take in what has arrived, and say whether there was anything."""
@@ -59,10 +59,13 @@ class Hearing:
             keeper.note(event["text"])
         elif kind == "plan":
             keeper.status.total = event["total"]
-        elif kind == "unresumable" and (event["why"] or rank == 0):
+        elif kind == "settled" and keeper.status.unresumable == NO_LOOP:
+            keeper.status.unresumable = None
+        elif kind == "unresumable" and event["why"] != NO_LOOP:
             keeper.status.unresumable = event["why"]
-            if event["why"] not in (None, NO_LOOP):
-                keeper.note(f"This run cannot be resumed: {event['why']}.")
+            keeper.note(f"This run cannot be resumed: {event['why']}.")
+        elif kind == "unresumable" and not self.counts["settled"] and not keeper.status.step:
+            keeper.status.unresumable = NO_LOOP
         elif kind in ("writing", "written"):
             setattr(self, kind, max(getattr(self, kind), event["number"]))
         elif kind == "answer":

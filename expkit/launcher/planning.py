@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Plan', 'run_settings', 'plan_attempt']
 
-# %% ../../nbs/launcher/06_planning.ipynb #7fb5a052
+# %% ../../nbs/launcher/06_planning.ipynb #8d01facb
 import sys
 import time
 from dataclasses import dataclass, field, replace
@@ -17,9 +17,10 @@ from ..config.schema import fill
 from ..config.tree import Tree
 from .devices import Placement, place
 from ..store.attempts import discard
-from ..store.checkpoints import latest_sound
+from ..store.checkpoints import latest_sound, list_checkpoints
 from ..store.folder import Folder
 from ..store.journal import Journal, edit_records
+from ..store.publishing import recover
 from ..store.status import Status
 
 # %% ../../nbs/launcher/06_planning.ipynb #f3f0a6b3
@@ -42,9 +43,10 @@ def run_settings(tree: Tree) -> RunSettings:
     """The checked `run` section."""
     return fill(RunSettings, resolve(tree, "run"), "run")
 
-# %% ../../nbs/launcher/06_planning.ipynb #62d501fd
+# %% ../../nbs/launcher/06_planning.ipynb #e71701b6
 def plan_attempt(folder: Folder, tree: Tree, code: int) -> Plan:
     """Decide where to start. Nothing that a reader sees is changed."""
+    recover(folder)
     journal, (checkpoint, damaged) = Journal(folder), latest_sound(folder)
     first, pins = checkpoint.step + 1 if checkpoint else 1, pin(tree, journal.pins())
     settings = run_settings(with_pins(tree, pins))
@@ -61,6 +63,8 @@ def plan_attempt(folder: Folder, tree: Tree, code: int) -> Plan:
     notes = [
         f"The checkpoint {path.name} is damaged ({why}). Going on from {fallback}." for path, why in damaged.items()
     ]
+    if not checkpoint and not damaged and list_checkpoints(folder):
+        notes.append("No checkpoint holds the state of all ranks, so the run starts again from its first step.")
     folder.make_subfolders()
     discard(folder, number)
     path = str(checkpoint.path) if checkpoint else None

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FORWARDED', 'DUMP', 'CHANNELS', 'Wiring', 'connect', 'join_world', 'rank_main', 'without_kit_frames']
 
-# %% ../../nbs/launcher/07_worker.ipynb #357deb2a
+# %% ../../nbs/launcher/07_worker.ipynb #1ebc9167
 import atexit
 import contextlib
 import datetime
@@ -15,6 +15,7 @@ import multiprocessing
 import os
 import signal
 import sys
+import threading
 import time
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
@@ -98,7 +99,7 @@ def join_world(assignment: Assignment, wiring: Wiring) -> dist.Store:
     )
     return dist.PrefixStore("expkit", store.clone())  # type: ignore[attr-defined]
 
-# %% ../../nbs/launcher/07_worker.ipynb #b61b36c8
+# %% ../../nbs/launcher/07_worker.ipynb #3be06f8a
 def _say_goodbye(rank: Rank) -> None:
     """Tell any rank that still expects this one, and give the others a moment to get out of the last collective."""
     _, poll = rank.peers.join("returned from the function")
@@ -117,6 +118,7 @@ def rank_main(assignment: Assignment, wiring: Wiring) -> NoReturn:
         enter_code(folder, code := assignment.entry["code"])
         ending = run_function(rank, lambda job: load_function(folder, code, rank.settings.entry)(job))
         if ending["outcome"] == "finished":
+            threading._shutdown()  # type: ignore[attr-defined]  # as at a script's end, wait for the user's threads
             _say_goodbye(rank)
         link.send("done", **ending)
     except BaseException as error:

@@ -46,7 +46,7 @@ def find_damage(path: Path) -> str | None:
         return f"{SUMS} is garbled"
     return None
 
-# %% ../../nbs/store/12_checkpoints.ipynb #f9cdf7ba
+# %% ../../nbs/store/12_checkpoints.ipynb #8893c8d8
 @dataclass(frozen=True)
 class Checkpoint:
     """The state after iteration `step`. `metrics` holds what was logged in that step."""
@@ -84,7 +84,7 @@ class Checkpoint:
         models = [tracked for tracked, kind in kinds.items() if kind == "module"]
         if name is None and (len(models) == 1 or "model" in models):
             return "model" if "model" in models else str(models[0])
-        if name not in kinds:
+        if name not in models:
             raise RunError(
                 f"Say with `name=` which weights to take. This checkpoint has: {', '.join(models) or 'none'}."
             )

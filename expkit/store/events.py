@@ -40,14 +40,14 @@ def _add_media(value: Any, item: Media) -> None:
             value.image.width, value.image.height, value.image.colorspace = *image.size, 3
         value.image.encoded_image_string = data
 
-# %% ../../nbs/store/09_events.ipynb #d42a9ef3
+# %% ../../nbs/store/09_events.ipynb #9954b210
 class EventWriter:
     """Copies what the ranks have logged, one event per step. `first` is the attempt's first step."""
 
     def __init__(self, folder: Folder, attempt: int, first: int) -> None:
         self.folder, self.tail = folder, MetricTail(folder)
         self.mark = folder.tensorboard / "exported.json"
-        self.first = min(first if first > 1 else 0, read_json(self.mark).get("before", 0))
+        self.first = min(first - 1, read_json(self.mark).get("before", 0))
         self.held: dict[str, Rows] = {}
         self.shown: set[Media] = set()
         write_json(self.mark, {"before": self.first}, durable=False)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['remember_source', 'moved', 'SavedImporter', 'active_importers']
 
-# %% ../../nbs/store/16_importing.ipynb #40c94195
+# %% ../../nbs/store/16_importing.ipynb #fb9f0f34
 import importlib.abc
 import importlib.util
 import linecache
@@ -13,7 +13,7 @@ import os
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
-from importlib.machinery import ModuleSpec, PathFinder
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from typing import Any
 
@@ -47,7 +47,7 @@ class _Loader(importlib.abc.SourceLoader):
     def get_resource_reader(self, name: str) -> Any:
         return importlib.import_module("importlib.readers").FileReader(self)
 
-# %% ../../nbs/store/16_importing.ipynb #979a440a
+# %% ../../nbs/store/16_importing.ipynb #400e1683
 @dataclass
 class SavedImporter(importlib.abc.MetaPathFinder):
     """`mirrors` maps each original folder to its copy. What has no copy is imported as usual."""
@@ -57,6 +57,18 @@ class SavedImporter(importlib.abc.MetaPathFinder):
     def install(self) -> None:
         if self not in sys.meta_path:
             sys.meta_path.insert(sys.meta_path.index(PathFinder), self)
+
+    def edited_unsaved(self) -> list[str]:
+        """The modules that had to come from disk, such as those that git ignores, and are newer than the copy."""
+        taken = min(os.stat(Path(copy).parent).st_mtime for copy in self.mirrors.values())
+        specs = [
+            vars(module).get("__spec__")
+            for name, module in list(sys.modules.items())
+            if name[:6] != "expkit" and hasattr(module, "__dict__")
+        ]
+        paths = [spec.origin for spec in specs if spec and type(spec.loader) is SourceFileLoader]
+        inside = [path for path in paths if "-packages" not in path and moved(path, self.mirrors)]
+        return [path for path in inside if os.path.exists(path) and os.stat(path).st_mtime > taken]
 
     def find_spec(self, fullname: str, path: Sequence[str] | None, target: Any = None) -> ModuleSpec | None:
         entries = [os.path.abspath(entry) for entry in (sys.path if path is None else path)]

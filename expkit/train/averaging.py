@@ -11,20 +11,39 @@ import copy
 import torch
 from torch import nn
 
-# %% ../../nbs/train/05_averaging.ipynb #8c10b5d6
+# %% ../../nbs/train/05_averaging.ipynb #aa7a625c
 class Ema:
-    """`module` follows `model`. Buffers are copied, not averaged."""
+    """`module` follows `model`. Buffers are copied, not averaged.
+
+    A step of a thousandth is lost in 16 bits, so such parameters are averaged in `exact`. If any are, track this too.
+    """
+
+    replicated = True
 
     def __init__(self, model: nn.Module, decay: float = 0.999, *, warmup: bool = True) -> None:
         self.model, self.decay, self.warmup = model, decay, warmup
-        self.module = copy.deepcopy(model).requires_grad_(False).eval()
+        held = [value for layer in model.modules() for value in vars(layer).values() if isinstance(value, torch.Tensor)]
+        computed = {id(tensor): tensor.detach().clone() for tensor in held if not tensor.is_leaf}  # as by weight_norm
+        self.module = copy.deepcopy(model, computed).requires_grad_(False).eval()
+        narrow = (torch.bfloat16, torch.float16)
+        self.exact = {i: p.float() for i, p in enumerate(self.module.parameters()) if p.dtype in narrow}
 
     @torch.no_grad()
     def update(self, count: int) -> None:
         """Take in the weights after the `count`th update, counted from 1."""
         decay = min(self.decay, (1 + count) / (10 + count)) if self.warmup else self.decay
-        pairs = zip(self.module.parameters(), self.model.parameters(), strict=True)
-        ours, theirs = zip(*(pair for pair in pairs if pair[0].is_floating_point()), strict=True)
-        torch._foreach_lerp_(ours, theirs, 1 - decay)
+        ours, theirs = list(self.module.parameters()), list(self.model.parameters())
+        wide = [i for i, own in enumerate(ours) if own.is_floating_point() and i not in self.exact]
+        if wide:
+            torch._foreach_lerp_([ours[i] for i in wide], [theirs[i] for i in wide], 1 - decay)
+        for i, average in self.exact.items():
+            ours[i].copy_(average.lerp_(theirs[i].float(), 1 - decay))
         for own, buffer in zip(self.module.buffers(), self.model.buffers(), strict=True):
             own.copy_(buffer)
+
+    def state_dict(self) -> dict[int, torch.Tensor]:
+        return self.exact
+
+    def load_state_dict(self, state: dict[int, torch.Tensor]) -> None:
+        for i, average in self.exact.items():
+            average.copy_(state[i])

@@ -19,7 +19,7 @@ from ..job.job import Job
 from .losses import build_callable
 from .tokens import TokenBatches, lengths_of
 
-# %% ../../nbs/train/08_data.ipynb #07a8fcd4
+# %% ../../nbs/train/08_data.ipynb #f5fbaca0
 def _from_module(job: Job, module: Any) -> tuple[Any, Any]:
     """Lightning's protocol. Rank 0 prepares the data while the others wait."""
     if job.rank == 0 and hasattr(module, "prepare_data"):
@@ -27,7 +27,8 @@ def _from_module(job: Job, module: Any) -> tuple[Any, Any]:
     job.gather(None)
     if hasattr(module, "setup"):
         module.setup("fit")
-    val = module.val_dataloader() if hasattr(module, "val_dataloader") else None
+    validation = getattr(module, "val_dataloader", None)  # Lightning's base class has one that only raises
+    val = validation() if validation and not validation.__module__.endswith("core.hooks") else None
     return module.train_dataloader(), {str(i): v for i, v in enumerate(val)} if isinstance(val, list) else val
 
 
@@ -35,7 +36,7 @@ def _is_loader(data: Any) -> bool:
     """Whether its items are batches: a DataLoader, or any iterable that is not a dataset."""
     return isinstance(data, DataLoader) or not (isinstance(data, Dataset) or hasattr(data, "__getitem__"))
 
-# %% ../../nbs/train/08_data.ipynb #cd7ec7fc
+# %% ../../nbs/train/08_data.ipynb #15d78e4a
 @dataclass
 class Data:
     """Keyword arguments for the training loop, and by name for each validation set. A lone one has the empty name."""
@@ -52,8 +53,17 @@ class Data:
 def _arguments(
     data: Any, settings: DataSettings, collate_fn: Any, size: int | None, *, training: bool
 ) -> dict[str, Any]:
-    given = {"data": data, "num_workers": settings.num_workers or None, "collate_fn": collate_fn}
+    given = {
+        "data": data,
+        "num_workers": settings.num_workers or None,
+        "collate_fn": collate_fn,
+        "sharded": settings.sharded,
+    }
     if _is_loader(data):
+        if settings.max_tokens and training:
+            raise ConfigError(
+                "needs a dataset, but the training data is a loader with its own batches.", "data.max_tokens"
+            )
         return given | ({"batch_size": size} if isinstance(data, DataLoader) else {"collate_fn": None})
     if settings.max_tokens:
         shuffle = training and settings.shuffle

@@ -5,11 +5,9 @@
 # %% auto #0
 __all__ = ['build_callable', 'Losses']
 
-# %% ../../nbs/train/06_losses.ipynb #5cf37e9f
+# %% ../../nbs/train/06_losses.ipynb #7fd8d836
 from collections.abc import Callable, Mapping
 from typing import Any
-
-import torch
 
 from ..config.building import build_node
 from ..config.errors import ConfigError, suggest
@@ -17,7 +15,7 @@ from ..config.fit_settings import LossSettings
 from ..config.targets import find_target
 from ..job.tallies import Mean
 
-# %% ../../nbs/train/06_losses.ipynb #35b98a41
+# %% ../../nbs/train/06_losses.ipynb #0be97a4e
 def build_callable(node: Any, key: str) -> Callable[..., Any]:
     """From a function's dotted name, a class's, or a node."""
     found = find_target(node, key) if isinstance(node, str) else build_node(node, key)
@@ -27,12 +25,9 @@ def build_callable(node: Any, key: str) -> Callable[..., Any]:
 class Losses:
     """Turns what a step returned into a dict with a "loss". A term without `fn` is an output that is a loss already."""
 
-    def __init__(self, terms: list[LossSettings], device: torch.device) -> None:
-        self.terms = terms
+    def __init__(self, terms: list[LossSettings], note: Callable[[str], None] = print) -> None:
+        self.terms, self.note, self.noted = terms, note, False
         self.functions = [build_callable(t.fn, f"train.losses.{i}.fn") if t.fn else None for i, t in enumerate(terms)]
-        for function in self.functions:
-            if isinstance(function, torch.nn.Module):
-                function.to(device)
 
     def __call__(self, outputs: Any, *, required: bool = True) -> dict[str, Any]:
         """Unless `required`, outputs that do not feed the terms are returned as they are."""
@@ -56,4 +51,7 @@ class Losses:
         weighted += [(1.0, rest["loss"])] if "loss" in rest else []
         total = sum(weight * (value.value if isinstance(value, Mean) else value) for weight, value in weighted)
         counts = [value.weight for _, value in weighted if isinstance(value, Mean)]
+        if len(counts) > 1 and not self.noted and len(set(map(float, counts))) > 1:
+            self.noted = True
+            self.note("The losses are means over different counts. Their sum weighs batches by the first one's count.")
         return {**rest, **values, "loss": Mean(total, counts[0]) if counts else total}

@@ -18,12 +18,11 @@ from ..config.fit_settings import Optim
 from ..config.targets import arguments
 from .patterns import matches, part_of, require_match
 
-# %% ../../nbs/train/03_optimizers.ipynb #7d32215d
-def parameter_groups(model: nn.Module, optim: Optim) -> list[dict[str, Any]]:
-    """The groups, with (name, parameter) pairs as their `params`."""
-    settings = optim.settings
-    own = {id(parameter) for parameter in part_of(model, settings.part, f"{optim.key}.part").parameters()}
-    named = [(name, parameter) for name, parameter in model.named_parameters() if id(parameter) in own]
+# %% ../../nbs/train/03_optimizers.ipynb #62ebac17
+def parameter_groups(model: nn.Module, optim: Optim, only: list[str] | None = None) -> list[dict[str, Any]]:
+    """The groups, with (name, parameter) pairs as their `params`. `only` names those that this optimizer trains."""
+    settings, chosen = optim.settings, set(only or ())
+    named = [(name, parameter) for name, parameter in model.named_parameters() if only is None or name in chosen]
     for i, rule in enumerate(settings.groups):
         require_match([name for name, _ in named], rule["match"], f"{optim.key}.groups.{i}.match")
     members: dict[tuple[int, bool], list[Any]] = {}
@@ -31,18 +30,18 @@ def parameter_groups(model: nn.Module, optim: Optim) -> list[dict[str, Any]]:
         index = next((i for i, rule in enumerate(settings.groups) if matches(name, rule["match"])), -1)
         if index >= 0 and settings.groups[index].get("frozen"):
             parameter.requires_grad_(False)
-        if parameter.requires_grad:
+        if parameter.is_floating_point() or parameter.requires_grad:
             members.setdefault((index, settings.no_decay and parameter.ndim < 2), []).append((name, parameter))
     groups = []
     for (index, undecayed), pairs in sorted(members.items()):
         rule = {"name": f"group{index}", **settings.groups[index]} if index >= 0 else {}
         given = {name: value for name, value in rule.items() if name not in ("match", "frozen")}
         groups.append({"params": pairs, **given, **({"weight_decay": 0.0} if undecayed else {})})
-    if not groups:
+    if not any(parameter.requires_grad for _, parameter in named):
         raise ConfigError("no parameter is left to train.", optim.key)
     return groups
 
-# %% ../../nbs/train/03_optimizers.ipynb #31deb478
+# %% ../../nbs/train/03_optimizers.ipynb #965d1304
 def _call(factory: Callable[..., Any], model: nn.Module, groups: list[dict[str, Any]], key: str) -> Any:
     wanted = arguments(factory)
     pairs = [pair for group in groups for pair in group["params"]]
@@ -61,14 +60,16 @@ def _call(factory: Callable[..., Any], model: nn.Module, groups: list[dict[str, 
     return factory(bare[0]["params"] if len(bare) == len(bare[0]) == 1 else bare, **names)
 
 
-def build_optimizer(model: nn.Module, optim: Optim, samples: int | None, factory: Any = None) -> Optimizer:
+def build_optimizer(
+    model: nn.Module, optim: Optim, samples: int | None, factory: Any = None, only: list[str] | None = None
+) -> Optimizer:
     """`samples` is the number per update, for `base_batch`. A `factory` stands in for the section's target."""
     node = (
         optim.node
         if style_of(optim.node) and not factory
         else {**optim.node, "_target_": factory or "torch.optim.AdamW"}
     )
-    groups = parameter_groups(model, optim)
+    groups = parameter_groups(model, optim, only)
     part = part_of(model, optim.settings.part, optim.key)
     optimizer: Optimizer = _call(prepare(node, optim.key), part, groups, optim.key)
     for name in {name for group in groups for name in group} - {"params", "name", "weight_decay", *optimizer.defaults}:

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['rate_factor', 'build_scheduler']
 
-# %% ../../nbs/train/04_schedules.ipynb #53a25a28
+# %% ../../nbs/train/04_schedules.ipynb #7080dbb5
 import functools
+import itertools
 import math
 from typing import Any
 
@@ -30,14 +31,20 @@ def rate_factor(schedule: ScheduleSettings, total: int, done: int) -> float:
     decay = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}[schedule.kind]
     return schedule.floor + (1 - schedule.floor) * decay
 
-# %% ../../nbs/train/04_schedules.ipynb #26d3dff0
+# %% ../../nbs/train/04_schedules.ipynb #5885331f
 _NO_LENGTH = "needs to know the run's length. Give `train.steps`."
 
 
 def _from_node(node: Any, key: str, optimizer: Optimizer, length: int | None, mode: str) -> Any:
     inner = node.get("schedulers") if isinstance(node.get("schedulers"), list) else []
+    turns = [0, *node.get("milestones", []), length] if inner and length else []
+    spans = (
+        [end - start for start, end in itertools.pairwise(turns)]
+        if len(turns) == len(inner) + 1
+        else [length] * len(inner)
+    )
     built = [
-        _from_node(n, f"{key}.schedulers.{i}", optimizer, length, mode) for i, n in enumerate(inner) if style_of(n)
+        _from_node(n, f"{key}.schedulers.{i}", optimizer, spans[i], mode) for i, n in enumerate(inner) if style_of(n)
     ]
     call = prepare(node, key, {"schedulers": built} if built else None)
     wanted = {name: option for name, option in arguments(call.func).items() if name not in call.keywords}

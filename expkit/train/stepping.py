@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['takes_turns', 'Stepper']
 
-# %% ../../nbs/train/10_stepping.ipynb #19257575
+# %% ../../nbs/train/10_stepping.ipynb #de547bca
 import contextlib
 import inspect
 import math
@@ -20,7 +20,7 @@ from torch.optim import Optimizer
 from ..config.fit_settings import TrainSettings
 from ..job.job import Job
 from ..job.nested import size_of
-from ..job.tallies import Mean
+from ..job.tallies import Mean, is_metric
 from .losses import Losses
 from .task import Task
 
@@ -58,7 +58,7 @@ def _resting(optimizers: list[Optimizer]) -> Iterator[None]:
     for parameter in resting:
         parameter.requires_grad_(True)
 
-# %% ../../nbs/train/10_stepping.ipynb #72018cdf
+# %% ../../nbs/train/10_stepping.ipynb #599bd3dc
 class Stepper:
     """`even` promises that all batches have one size, which saves a collective."""
 
@@ -73,7 +73,8 @@ class Stepper:
             train,
             even,
         )
-        self.losses, self.turns = Losses(train.losses, job.device), takes_turns(task)
+        self.losses, self.turns = Losses(train.losses, job.note), takes_turns(task)
+        self.metrics: dict[int, Any] = {}  # torchmetrics objects that training has fed, which validation must reset
         norms = [layer for layer in model.modules() if getattr(layer, "track_running_stats", False)]
         self.statistics = [buffer for layer in norms for buffer in layer.buffers(recurse=False)]
         self.backup = [buffer.clone() for buffer in self.statistics]
@@ -101,6 +102,7 @@ class Stepper:
                 with job.autocast():
                     outputs = self.losses(self.task.train_step(self.model, batch, **turn))
                 loss, weight = _loss_in(outputs)
+                self.metrics |= {id(value): value for value in outputs.values() if is_metric(value)}
                 weighed = not alone and (weight is not None or not self.even)
                 weight = float(size_of(batch) if weight is None else weight) if weighed else 1 / len(batches)
                 job.backward(loss if weight == 1 else loss * weight)

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['read_weights', 'load_weights', 'export_weights']
 
-# %% ../../nbs/train/09_weights.ipynb #97e55b9b
+# %% ../../nbs/train/09_weights.ipynb #bebf2595
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -86,10 +87,12 @@ def load_weights(model: nn.Module, init: InitSettings, key: str = "train.init") 
     load_clean(part, fitting, strict=False)
     return len(fitting), report
 
-# %% ../../nbs/train/09_weights.ipynb #90ab7b8e
+# %% ../../nbs/train/09_weights.ipynb #a1368c0b
 def export_weights(checkpoint: Checkpoint, path: Path, name: str | None = None) -> int:
     """Write one of the checkpoint's models as safetensors, and return the number of tensors."""
-    state = checkpoint.load()[checkpoint.model_name(name)]
+    state = checkpoint.load()[name := checkpoint.model_name(name)]
+    if skipped := checkpoint.meta.get("skipped", {}).get(name):
+        warnings.warn(f"The checkpoint leaves out {len(skipped)} frozen tensors, and so does the file.", stacklevel=2)
     tensors = {key: value.contiguous().clone() for key, value in state.items() if isinstance(value, torch.Tensor)}
     path.parent.mkdir(parents=True, exist_ok=True)
     safetensors.torch.save_file(tensors, path, metadata={"format": "pt", "step": str(checkpoint.step)})

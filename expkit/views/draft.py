@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Draft']
 
-# %% ../../nbs/views/10_draft.ipynb #2ab842b2
+# %% ../../nbs/views/10_draft.ipynb #a4049f5e
 import copy
 import shlex
 from pathlib import Path
@@ -15,26 +15,26 @@ from omegaconf import DictConfig
 
 from ..config.catalog import is_for_fit, schema_options, target_options
 from ..config.errors import ConfigError
-from ..config.files import read_sources, read_text
+from ..config.files import check_keys, read_sources, read_text
 from ..config.loading import files_of, load_config, remember_files
 from ..config.overrides import overrides_between, read_override
 from ..config.parse import dump_yaml, parse_yaml
-from ..config.resolving import resolve, to_config
+from ..config.resolving import mentioned, peek, resolve, to_config
 from ..config.rewriting import rewrite, save_config
 from ..config.schema import Option
 from ..config.tree import ABSENT, REQUIRED, Tree, differences, get, is_interpolation, leaves, merge, plain, put
 from ..config.values import show_value
-from ..control.checking import check_config
+from ..control.checking import check_config, uses_fit
 
-# %% ../../nbs/views/10_draft.ipynb #200d6d28
+# %% ../../nbs/views/10_draft.ipynb #cf462dd2
 class Draft:
-    """`launch_keys` are merged in when the config is checked. Without `has_function`, `ek.fit` is all there is."""
+    """The config is checked as a launch of `fn` would check it, with `launch_keys` merged in."""
 
-    def __init__(self, cfg: Any, *, has_function: bool = False, launch_keys: Tree | None = None) -> None:
+    def __init__(self, cfg: Any, *, fn: Any = None, launch_keys: Tree | None = None) -> None:
         loaded = load_config(cfg)
         self.original: Tree = plain(loaded)
         self.tree, self.files = copy.deepcopy(self.original), files_of(loaded)
-        self.has_function, self.launch_keys = has_function, launch_keys or {}
+        self.fn, self.launch_keys = fn, launch_keys or {}
         self.file_text = self.text = self._source_text()
         self.typed: dict[str, tuple[str, str]] = {}
         self.asked: dict[str, dict[str, Option]] = {}
@@ -74,7 +74,7 @@ class Draft:
             and not isinstance(get(self.original, parent), dict)
         ):
             return self.set(parent, get(self.original, parent))
-        self.typed = {k: v for k, v in self.typed.items() if k and k != key and not k.startswith(f"{key}.")}
+        self.typed = {k: v for k, v in self.typed.items() if k != key and not k.startswith(f"{key}.")}
         self.check()
 
     def type(self, key: str, text: str) -> None:
@@ -97,7 +97,8 @@ class Draft:
 
     def type_yaml(self, text: str) -> None:
         try:
-            to_config(tree := parse_yaml(text))
+            check_keys(tree := parse_yaml(text))
+            to_config(tree)
             self.tree, self.text, self.typed = tree, text, {}
         except ConfigError as error:
             self.typed[""] = text, str(error)
@@ -117,17 +118,23 @@ class Draft:
                 try:
                     cfg = to_config(self.tree) if cfg is None else cfg
                     found = resolve(cfg, key)
-                    self.remarks[key] = "= (from the environment)" if "oc.env" in value else f"= {found!r:.200}"
+                    self.remarks[key] = (
+                        "= (from the environment)" if self._uses_environment(key) else f"= {found!r:.200}"
+                    )
                 except ConfigError as error:
                     self.remarks[key] = error.cause
-                    if self.is_changed(key):
+                    if self.is_changed(key) or peek(self.original, key) is not ABSENT:
                         self.errors.setdefault(key, error.cause)
-        alone = not self.has_function and not get(self.tree, "run.entry", None)
+        alone = self.fn is None and not get(self.tree, "run.entry", None) and self._is_for_fit()
+        fit = "alone" if alone else "called" if uses_fit(self.fn) else None
         try:
             if not self.errors:
-                check_config(merge(self.tree, self.launch_keys), {}, "alone" if alone and self._is_for_fit() else None)
+                check_config(merge(self.tree, self.launch_keys), {}, fit)
         except ConfigError as error:
             self.errors[error.key or ""] = error.cause
+
+    def _uses_environment(self, key: str) -> bool:
+        return any("oc.env" in str(get(self.tree, name, "")) for name in (key, *mentioned(self.tree, key)))
 
     def _is_for_fit(self) -> bool:
         return is_for_fit(self.tree) and "model" in self.tree and bool(get(self.tree, "data.train", None))

@@ -37,7 +37,7 @@ def changes_table(draft: Draft) -> str:
     body = "".join(f"<tr>{''.join(tag('td', cell) for cell in row)}</tr>" for row in rows)
     return f'<div class="ek-scroll"><table><tr>{head}</tr>{body}</table></div>' if rows else "Nothing has changed."
 
-# %% ../../nbs/views/14_editor.ipynb #307ce317
+# %% ../../nbs/views/14_editor.ipynb #66e8aa86
 class ConfigEditor(ipywidgets.VBox):  # type: ignore[misc]
     """A form for a config. `value` is the `DictConfig`, and raises `ConfigError` while a field cannot be read.
 
@@ -70,7 +70,7 @@ class ConfigEditor(ipywidgets.VBox):  # type: ignore[misc]
 
     def _make_draft(self, cfg: Any) -> Draft:
         nproc = {"run": {"nproc": self._options["nproc"]}} if self._options.get("nproc") else {}
-        return Draft(cfg, has_function=self._fn is not None, launch_keys=nproc)
+        return Draft(cfg, fn=self._fn, launch_keys=nproc)
 
     def _load(self, path: Path) -> None:
         self._draft = self._form.draft = self._make_draft(path)

@@ -5,20 +5,20 @@
 # %% auto #0
 __all__ = ['FileBar']
 
-# %% ../../nbs/views/13_filebar.ipynb #95a9cd31
+# %% ../../nbs/views/13_filebar.ipynb #853bb6da
 from collections.abc import Callable
 from pathlib import Path
 
 import ipywidgets
 
 from ..config.errors import ConfigError
-from ..config.files import read_text
+from ..config.files import read_sources, read_text
 from ..config.project import find_project
 from .draft import Draft
 from .style import tag
 from .widgets import button, styled
 
-# %% ../../nbs/views/13_filebar.ipynb #fcf3d0da
+# %% ../../nbs/views/13_filebar.ipynb #38eb1add
 class FileBar:
     """`draft` gives the current draft, and `load` replaces it by a file's."""
 
@@ -76,7 +76,7 @@ def _would_lose(draft: Draft, path: Path) -> str | None:
     if [path] != draft.files[-1:]:
         return f"{path.name} exists, and would be replaced."
     try:
-        same = not draft.file_text or read_text(path) == draft.file_text
+        same = read_sources(path) == draft.original and draft.file_text in ("", read_text(path))
     except ConfigError:
         same = False
-    return None if same else f"{path.name} has changed on disk since it was opened."
+    return None if same else f"{path.name} is not what the editor started from, and would be replaced."

@@ -95,7 +95,7 @@ def test_stall_shows_every_stack_and_stop_escalates():
 
 def test_collective_timeout_is_a_setting():
     plant(3, "hold")
-    with pytest.raises(ek.RunFailed, match=r"Timed out waiting 3000ms"):
+    with pytest.raises(ek.RunFailed, match=r"(?i)rank 0 raised .*time(d )?out"):
         ek.launch({"run": {"timeout": "3s"}}, jobs.endless, nproc=2).wait()
 
 

@@ -47,7 +47,7 @@ def report_plan(rank: Rank, feed: Feed, max_steps: float, max_epochs: float) -> 
     rank.say(describe_plan(rank, feed, known := round(total) if total < math.inf else None))
     rank.link.send("plan", total=known)
 
-# %% ../../nbs/job/22_settling.ipynb #7440f09e
+# %% ../../nbs/job/22_settling.ipynb #d7da2ffe
 def settle(rank: Rank) -> None:
     """Wait until every rank has restored its state, and then let the attempt count."""
     rank.peers.meet("reached the training loop")
@@ -56,7 +56,8 @@ def settle(rank: Rank) -> None:
     rank.peers.meet("reached the training loop")
     if reasons := inexactness(rank):
         rank.note(f"From step {rank.position.step + 1} on, this run is no longer bit-exact: {'; '.join(reasons)}.")
-    if edited := [path for importer in active_importers() for path in importer.edited_unsaved()]:
+    importers = active_importers() if rank.attempt and rank.index == 0 else []
+    if edited := [path for importer in importers for path in importer.edited_unsaved()]:
         rank.note(f"These files are not in the code snapshot, and have changed since: {', '.join(edited[:5])}.")
     if rank.settings.checkpoint.weights_only:
         rank.link.send(

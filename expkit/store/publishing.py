@@ -93,7 +93,7 @@ def sweep(folder: Folder) -> None:
     for path in [*folder.checkpoints.glob(".staging-*"), *folder.checkpoints.glob(".removing-*")]:
         shutil.rmtree(path, ignore_errors=True)
 
-# %% ../../nbs/store/13_publishing.ipynb #fb4a6554
+# %% ../../nbs/store/13_publishing.ipynb #b98a08c0
 def _periodic(checkpoints: list[Checkpoint], every: int | str) -> list[Checkpoint]:
     period = span(every)
     times = [0.0, *(c.step if period.unit == "steps" else c.meta.get("elapsed", 0.0) for c in checkpoints)]
@@ -105,7 +105,8 @@ def expendable(checkpoints: list[Checkpoint], rules: CheckpointSettings) -> list
     if rules.keep is None:
         return []
     regular = checkpoints if rules.weights_only else [c for c in checkpoints if c.resumable]
-    kept = regular[-rules.keep :] + ranked(checkpoints, rules.monitor, rules.mode)[: rules.keep_best]
+    kept = checkpoints[-1:] + regular[-rules.keep :]
+    kept += ranked(checkpoints, rules.monitor, rules.mode)[: rules.keep_best]
     kept += _periodic(regular, rules.keep_every) if rules.keep_every else []
     return [c for c in checkpoints if c not in kept]
 

@@ -17,7 +17,7 @@ optim:
 
 train:
   task: {_target_: expkit.examples.language.NextToken}
-  epochs: 12
+  epochs: 6
   accumulate: 2
   clip_norm: 1.0
   val_every: 0.5 epoch

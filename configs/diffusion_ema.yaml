@@ -14,7 +14,7 @@ optim:
   base_batch: 32
 
 train:
-  steps: 3000
+  steps: 2000
   val_every: 500
   ema: {decay: 0.995}
   callbacks:

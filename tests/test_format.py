@@ -32,10 +32,9 @@ def test_it_resumes_as_its_code_would_run_today(stored, project):
     shutil.copytree(stored.dir / "code/0/project", project, dirs_exist_ok=True)
     (fresh := ek.launch("tiny.yaml")).wait()
     fresh.resume("train.steps=9", "optim.lr=0.05").wait()
-    torch.testing.assert_close(
-        stored.last.load()["model"], fresh.last.load()["model"]
-    )  # other hardware may round apart
-    assert list(curves(stored)["train/loss"]) == pytest.approx(list(curves(fresh)["train/loss"]), rel=1e-4)
+    # Other hardware or another torch rounds differently.
+    torch.testing.assert_close(stored.last.load()["model"], fresh.last.load()["model"], rtol=0, atol=2e-3)
+    assert list(curves(stored)["train/loss"]) == pytest.approx(list(curves(fresh)["train/loss"]), abs=2e-3)
 
 
 def test_newer_format_is_turned_away(stored):

@@ -9,7 +9,6 @@ from pathlib import Path
 import pytest
 import safetensors.torch
 import torch
-import torchmetrics
 from helpers import assert_same
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
@@ -432,6 +431,8 @@ def test_bad_setting_is_refused_before_any_rank_starts(layer, key):
 
 
 def test_metric_fed_by_training_is_reset_for_validation():
+    import torchmetrics  # here, since every rank imports this module and torchmetrics takes seconds
+
     class Counting(ek.Task):
         count = torchmetrics.SumMetric()
 

@@ -7,7 +7,6 @@ import jobs
 import pytest
 import torch
 import torch.distributed as dist
-import torchmetrics
 from helpers import assert_same
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset, WeightedRandomSampler
@@ -70,6 +69,8 @@ def test_log_is_the_mean_over_the_ranks_that_logged():
 
 @pytest.mark.parametrize(("nproc", "size"), [(1, 23), (3, 23), (4, 3)])
 def test_evaluation_counts_every_sample_once(nproc, size):
+    import torchmetrics  # here, since every rank imports this module and torchmetrics takes seconds
+
     x, y = X[:size], (X[:size, 0] > 0).long() ^ (torch.arange(size) % 2)
 
     def train(job):

@@ -1,20 +1,20 @@
 """The notebooks run, the package is their export, and imports point the right way."""
 
 import ast
-import os
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import nbformat
 import pytest
 from helpers import REPO, plain_environment
+from notebooks import run_notebook
 
 BIN = Path(sys.executable).parent
 NOTEBOOKS = sorted(path for path in (REPO / "nbs").rglob("*.ipynb") if ".ipynb_checkpoints" not in path.parts)
 
 
-# One process per notebook: nbdev-test shares state between notebooks, and passes when it finds none.
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: str(path.relative_to(REPO / "nbs")))
 def test_notebook(path, project):
@@ -22,10 +22,15 @@ def test_notebook(path, project):
         from hub import require_model
 
         require_model()
-    command = [BIN / "nbdev-test", path, "--n-workers", "0", "--do-print"]
-    environment = {**os.environ, "EXPKIT_RUNS": str(project / "runs"), "EXPKIT_WARM_START": ""}
-    done = subprocess.run(command, cwd=REPO, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0 and path.name in done.stdout, done.stdout + done.stderr
+    passed, output = run_notebook(path, REPO, project)
+    assert passed, output
+
+
+def test_failing_notebook_is_noticed(project):
+    nbformat.write(nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell("1 / 0")]), path := project / "bad.ipynb")
+    shutil.copy(REPO / "pyproject.toml", project)
+    passed, output = run_notebook(path, project, project)
+    assert not passed and "ZeroDivisionError" in output
 
 
 def sources(root):

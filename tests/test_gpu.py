@@ -8,7 +8,7 @@ import jobs
 import pytest
 import torch
 from helpers import assert_same_run
-from kernels import Kernel
+from live_kernel import Kernel
 from test_kernel import CELLS
 
 import expkit as ek

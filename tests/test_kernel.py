@@ -7,7 +7,7 @@ from pathlib import Path
 import psutil
 import pytest
 from helpers import is_alive, reach, until
-from kernels import Kernel
+from live_kernel import Kernel
 
 import expkit as ek
 

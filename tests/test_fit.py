@@ -278,6 +278,16 @@ def test_length_by_time():
     assert run.last.step == run.step == run.metrics()["val/loss"].dropna().index[0]
 
 
+def test_finish_on_an_epochs_last_step_is_validated():
+    class Finish(ek.Callback):
+        def on_step(self, job, model, values):
+            if job.step == 4:
+                job.finish()
+
+    run = fitted({"train": {"val_every": 100}}, val_data=DATA, callbacks=[Finish()])
+    assert list(run.metrics()["val/loss"].dropna().index) == [run.step] == [4]
+
+
 class Scripted(ek.Task):
     def val_step(self, model, batch):
         return {"score": [0, 1, 2, 2.05, 2.01, 1, 9, 9, 9][self.job.step]}

@@ -21,7 +21,7 @@ from .data import gather_data
 from .task import Task
 from .trainer import Trainer
 
-# %% ../../nbs/train/16_fitting.ipynb #d1a4be50
+# %% ../../nbs/train/16_fitting.ipynb #7a57a9d3
 def _loop(job: Job, trainer: Trainer) -> None:
     train = trainer.train
     for _ in job.epochs(train.epochs, steps=train.steps):
@@ -34,6 +34,8 @@ def _loop(job: Job, trainer: Trainer) -> None:
                 trainer.validate()
             trainer.speed.waiting()
         trainer.end_epoch()
+    if train.val_every:  # a finish that is agreed on after an epoch's body has had no last validation yet
+        trainer.validate(regular=False)
 
 # %% ../../nbs/train/16_fitting.ipynb #72fbc3e7
 def fit(

@@ -4,6 +4,7 @@ import argparse
 import copy
 import dataclasses
 import math
+import re
 from pathlib import Path
 
 import pytest
@@ -438,6 +439,50 @@ def test_bad_setting_is_refused_before_any_rank_starts(layer, key):
     with pytest.raises(ek.ConfigError) as caught:
         launch(layer)
     assert caught.value.key == key and not ek.runs()
+
+
+@pytest.mark.parametrize(
+    ("override", "key"),
+    [
+        ("model._target_=expkit.examples.digits.MLP", "model._target_"),
+        ("data.train._target_=expkit.examples.digts.digits", "data.train._target_"),
+        ("data.collate=my_collate.pad", "data.collate"),
+        ("train.callbacks=[{_target_: mine.Calback}]", "train.callbacks.0._target_"),
+        ("train.early_stop={} ~data.val", "data.val"),
+        ("train.early_stop={} train.val_every=null", "train.val_every"),
+        (
+            "~optim.schedule optim.scheduler={_target_: torch.optim.lr_scheduler.ReduceLROnPlateau} ~data.val",
+            "data.val",
+        ),
+    ],
+)
+def test_bad_name_or_missing_validation_is_refused_before_any_rank_starts(configs, override, key):
+    Path("mine.py").write_text("raise SystemExit('imported')\nclass Callback: pass")
+    with pytest.raises(ek.ConfigError) as caught:
+        ek.launch("digits.yaml", overrides=re.split(r"(?<!:) ", override))
+    assert caught.value.key == key and not ek.runs()
+
+
+@pytest.mark.parametrize("entry", ["main.py:train", "lab.work:fitted", "lab:fitted", None])
+def test_fit_is_found_through_an_entry_and_helpers(entry):
+    Path("lab").mkdir()
+    Path("lab/__init__.py").write_text("from .work import fitted")
+    Path("lab/work.py").write_text("def fitted(job):\n    from expkit import fit\n    return fit(job)")
+    Path("main.py").write_text("import lab.work\ndef inner(job): lab.work.fitted(job)\ndef train(job): inner(job)")
+
+    def helper(job):
+        return ek.fit(job)
+
+    with pytest.raises(ek.ConfigError, match=r"train\.accumulate"):
+        cfg = {"train": {"steps": 1, "accumulate": 0}, "run": {"entry": entry}}
+        ek.launch(cfg, None if entry else lambda job: helper(job))
+    assert not ek.runs()
+
+
+def test_bad_optimizer_argument_is_refused_at_a_resume():
+    run = fitted(nproc=1)
+    with pytest.raises(ek.ConfigError, match="weight_decay"):
+        run.resume("+optim.weight_decy=0.1", "train.steps=9")
 
 
 def test_metric_fed_by_training_is_reset_for_validation():

@@ -56,7 +56,7 @@ class InitSettings:
     ignore: list[str] = setting(list, "Patterns of keys that are neither loaded nor missed.")
     strict: bool = setting(True, "Fail on a missing, unexpected or misshapen tensor, instead of reporting it.")
 
-# %% ../../nbs/config/07_fit_settings.ipynb #161db84f
+# %% ../../nbs/config/07_fit_settings.ipynb #d53e2125
 @dataclass(kw_only=True)
 class TrainSettings:
     """The step, the length and the cadences."""
@@ -81,6 +81,10 @@ class TrainSettings:
     compile: bool | Node = setting(False, "Use `torch.compile`; a section gives its arguments.")
     sync_batchnorm: bool = setting(False, "Share BatchNorm statistics between the ranks.")
     find_unused: bool = setting(False, "Allow parameters that get no gradient in a step.")
+
+    @property
+    def inits(self) -> list[InitSettings]:
+        return self.init if isinstance(self.init, list) else [self.init] if self.init else []
 
 # %% ../../nbs/config/07_fit_settings.ipynb #96e0536a
 @dataclass(kw_only=True)
@@ -166,7 +170,7 @@ def _optim(node: Any, key: str) -> Optim:
         node = {"_target_": node["target"], **(node.get("params") or {}), **own}
     return Optim(key=key, settings=settings, node={k: v for k, v in node.items() if k not in known})
 
-# %% ../../nbs/config/07_fit_settings.ipynb #d53e2125
+# %% ../../nbs/config/07_fit_settings.ipynb #998e5182
 @dataclass(kw_only=True)
 class FitSettings:
     """All that `fit` reads, checked. A lone optimizer has the empty name."""
@@ -207,7 +211,7 @@ def fit_settings(tree: Tree, *, strict: bool = False, given: Any = None) -> FitS
     for i, loss in enumerate(train.losses):
         if not loss.name or loss.name in ("loss", *(other.name for other in train.losses[:i])):
             raise ConfigError("each loss needs a `name` of its own, other than `loss`.", f"train.losses.{i}.name")
-    for init in train.init if isinstance(train.init, list) else filter(None, [train.init]):
+    for init in train.inits:
         if not init.path:
             raise ConfigError("name the file or run to start from.", "train.init.path")
     return FitSettings(train=train, data=data, optims=optims)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Function', 'Starter', 'owning', 'begin_attempt', 'start_new', 'start_again']
 
-# %% ../../nbs/control/02_starting.ipynb #80f91252
+# %% ../../nbs/control/02_starting.ipynb #287d9a31
 import contextlib
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -15,9 +15,10 @@ from typing import Any
 from ..config.overrides import apply_overrides
 from ..config.parse import dump_yaml
 from ..config.project import find_project
-from ..config.resolving import pin, with_pins
+from ..config.resolving import pin
 from ..config.tree import Tree, get
-from .checking import check_config, check_function, check_references, uses_fit
+from .checking import check_function, check_start
+from .detecting import fit_use
 from ..launcher.entry import entry_file, save_code
 from ..launcher.planning import Plan, plan_attempt
 from ..launcher.shipping import Shipment, ship
@@ -49,10 +50,6 @@ def owning(folder: Folder) -> Iterator[int]:
         os.close(lock)
 
 
-def _fit_use(fn: Function | None, tree: Tree) -> str | None:
-    return "alone" if fn is None and not get(tree, "run.entry", None) else "called" if uses_fit(fn) else None
-
-
 def begin_attempt(plan: Plan, lock: int, starter: Starter = hand_over) -> None:
     """Mark the run as starting, and hand it over."""
     folder = Folder(plan.folder)
@@ -68,11 +65,9 @@ def begin_attempt(plan: Plan, lock: int, starter: Starter = hand_over) -> None:
 def start_new(tree: Tree, fn: Function | None, name: str | None, dir: Any, starter: Starter = hand_over) -> Folder:
     """Start a run in `dir`, or in a new folder under the runs folder."""
     check_function(fn)
-    pins, fit = pin(tree), _fit_use(fn, tree)
-    settings = check_config(tree, pins, fit)
+    pins, use = pin(tree), fit_use(fn, tree)
+    settings = check_start(tree, pins, use, new=True)
     entry_file(settings.entry)
-    if fit:
-        check_references(with_pins(tree, pins), fn, new=True)
     shipment = ship(fn, tree)
     name = settings.name or name or getattr(fn, "__name__", "run").strip("<>")
     try:
@@ -88,7 +83,7 @@ def start_new(tree: Tree, fn: Function | None, name: str | None, dir: Any, start
         write_status(folder, Status(state="starting"))
         folder.write_info(name=name, config=text, pins=pins)
         plan = plan_attempt(folder, tree, code=0)
-        plan.notes, plan.entry["fit"] = notes, fit
+        plan.notes, plan.entry = notes, plan.entry | use
         begin_attempt(plan, lock, starter)
     return folder
 
@@ -117,16 +112,15 @@ def start_again(folder: Folder, overrides: Sequence[str], fn: Function | None, c
         tree = apply_overrides(saved := journal.config(), overrides)
         new_code = fn is not None or code == "current" or get(tree, "run.entry") != get(saved, "run.entry")
         _check_resumable(folder, before, new_code or repr(tree) != repr(saved))
-        fit = next((attempt["fit"] for attempt in reversed(journal.attempts) if "fit" in attempt), None)
-        fit = _fit_use(fn, tree) if fn or fit == "alone" else fit
-        settings = check_config(tree, pin(tree, journal.pins()), fit)
+        use = fit_use(fn, tree) if fn or journal.use.get("fit") == "alone" else journal.use
+        settings = check_start(tree, pin(tree, journal.pins()), use, new=False)
         number, notes = journal.code + new_code, []
         if new_code:
             shipment = ship(fn, tree) if fn else _saved_shipment(SavedCode(folder, journal.code))
             notes = save_code(folder, number, shipment, settings.entry)
         SavedCode(folder, number).manifest()
         plan = plan_attempt(folder, tree, number)
-        plan.entry |= {"fit": fit, "words": list(overrides) if once else []}
+        plan.entry |= {**use, "words": list(overrides) if once else []}
         plan.notes, plan.before = plan.notes + notes, before
         plan.ticket = new_ticket() if plan.checkpoint and (new_code or "edits" in plan.entry) else None
         begin_attempt(plan, lock)

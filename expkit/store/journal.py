@@ -62,6 +62,12 @@ class Journal:
         return int(self.attempts[-1]["code"]) if self.attempts else 0
 
     @property
+    def use(self) -> dict[str, Any]:
+        """What the launch found out about the function's use of `fit`."""
+        latest: dict[str, Any] = next((entry for entry in reversed(self.entries) if "fit" in entry), {})
+        return {name: latest[name] for name in ("fit", "given") if name in latest}
+
+    @property
     def edits(self) -> list[Edit]:
         """Every edit, in the order of writing."""
         records = [(entry["step"], record) for entry in self.entries for record in entry.get("edits", [])]

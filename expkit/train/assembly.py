@@ -38,8 +38,7 @@ def make_model(job: Job, model: Any) -> nn.Module:
 # %% ../../nbs/train/12_assembly.ipynb #2cc023d6
 def initialise(job: Job, model: nn.Module, train: TrainSettings, *, partial_checkpoints: bool) -> None:
     """Apply `train.init` and `train.freeze`."""
-    inits = train.init if isinstance(train.init, list) else [train.init] if train.init else []
-    for init in inits if partial_checkpoints or not (job.step or job.evaluating) else ():
+    for init in train.inits if partial_checkpoints or not (job.step or job.evaluating) else ():
         count, report = load_weights(model, init)
         if job.rank == 0:
             print(f"Loaded {count} tensors from {init.path}.", *report, sep="\n  ")

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Draft']
 
-# %% ../../nbs/views/10_draft.ipynb #a4049f5e
+# %% ../../nbs/views/10_draft.ipynb #c9bc02bf
 import copy
 import shlex
 from pathlib import Path
@@ -24,7 +24,8 @@ from ..config.rewriting import rewrite, save_config
 from ..config.schema import Option
 from ..config.tree import ABSENT, REQUIRED, Tree, differences, get, is_interpolation, leaves, merge, plain, put
 from ..config.values import show_value
-from ..control.checking import check_config, uses_fit
+from ..control.checking import check_config
+from ..control.detecting import fit_use
 
 # %% ../../nbs/views/10_draft.ipynb #cf462dd2
 class Draft:
@@ -125,10 +126,10 @@ class Draft:
                     self.remarks[key] = error.cause
                     if self.is_changed(key) or peek(self.original, key) is not ABSENT:
                         self.errors.setdefault(key, error.cause)
-        alone = self.fn is None and not get(self.tree, "run.entry", None) and self._is_for_fit()
-        fit = "alone" if alone else "called" if uses_fit(self.fn) else None
         try:
             if not self.errors:
+                fit = fit_use(self.fn, self.tree)["fit"]
+                fit = None if fit == "alone" and not self._is_for_fit() else fit
                 check_config(merge(self.tree, self.launch_keys), {}, fit)
         except ConfigError as error:
             self.errors[error.key or ""] = error.cause

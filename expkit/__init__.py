@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from expkit.control.listing import open_run as open_run
     from expkit.control.listing import runs as runs
     from expkit.control.run import Run as Run
+    from expkit.control.sweeping import open_sweep as open_sweep
+    from expkit.control.sweeping import sweep as sweep
     from expkit.job.job import Job as Job
     from expkit.job.tallies import Collect as Collect
     from expkit.job.tallies import Mean as Mean
@@ -49,7 +51,9 @@ _HOMES = {
     "launch": "control.launching",
     "load_config": "config.loading",
     "open_run": "control.listing",
+    "open_sweep": "control.sweeping",
     "runs": "control.listing",
+    "sweep": "control.sweeping",
 }
 
 # %% ../nbs/00_package.ipynb #63538d59

@@ -1,6 +1,7 @@
 import contextlib
 import os
 import shutil
+import tempfile
 
 import psutil
 import pytest
@@ -9,13 +10,16 @@ from hypothesis import settings
 
 import expkit as ek
 from expkit.store.folder import Folder
-from expkit.store.status import stored_status
+from expkit.store.status import LIVE, stored_status
 
 # Launches fork from one spare that has imported torch, as they do in a kernel. Subprocesses start cold.
 os.environ["EXPKIT_WARM_START"] = "1"
 # Tests of CPU ranks mean the same on a machine with GPUs. The GPU tests bring the devices back.
 os.environ.setdefault("EXPKIT_TEST_GPUS", os.environ.get("CUDA_VISIBLE_DEVICES", "all"))
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
+# Tests that run side by side must not queue behind each other. A spare serves one environment, so it is set once.
+LOCKS = tempfile.TemporaryDirectory(prefix="expkit-locks-")
+os.environ["EXPKIT_LOCKS"] = LOCKS.name
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -28,8 +32,8 @@ def project(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     yield tmp_path
-    for run in ek.runs(tmp_path):
-        if run.status in ("starting", "running"):
+    for run in reversed(ek.runs(tmp_path)):
+        if run.status in LIVE:
             pid = stored_status(Folder(run.dir)).pid
             try:
                 run.stop(timeout=60, force=True)

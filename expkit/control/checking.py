@@ -20,11 +20,10 @@ from ..config.loading import files_of, load_config
 from ..config.outlines import check_name
 from ..config.project import find_weights
 from ..config.resolving import resolve, with_pins
-from ..config.run_settings import RunSettings
+from ..config.run_settings import RunSettings, run_settings
 from ..config.tree import Tree, get, leaves, plain
 from ..launcher.devices import place
 from ..launcher.entry import entry_file
-from ..launcher.planning import run_settings
 
 # %% ../../nbs/control/01_checking.ipynb #4773d6d1
 def as_tree(cfg: Any) -> tuple[Tree, str | None]:

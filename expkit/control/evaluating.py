@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = ['pick_checkpoint', 'evaluate_checkpoint']
 
-# %% ../../nbs/control/06_evaluating.ipynb #c92cf845
+# %% ../../nbs/control/06_evaluating.ipynb #67b41152
 import os
-import shutil
 import tempfile
+import warnings
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -17,12 +17,13 @@ from ..config.parse import dump_yaml
 from ..config.resolving import pin
 from .run import Run
 from .starting import begin_attempt, owning
-from ..launcher.planning import plan_attempt
+from ..launcher.planning import plan_next
 from ..store.checkpoints import Checkpoint
 from ..store.code import SavedCode
 from ..store.disk import RunError
 from ..store.folder import Folder
 from ..store.journal import Journal
+from ..store.status import read_status
 
 # %% ../../nbs/control/06_evaluating.ipynb #8043d558
 def pick_checkpoint(run: Run, which: str | None) -> Checkpoint:
@@ -40,12 +41,16 @@ def evaluate_checkpoint(run: Run, checkpoint: Checkpoint, overrides: Iterable[st
     tree = apply_overrides(journal.config(checkpoint.step), [*overrides, "run.tensorboard=false", "run.max_restarts=0"])
     with tempfile.TemporaryDirectory(prefix="expkit-eval-") as path:
         (folder := Folder(Path(path, f"eval-{run.name}"))).path.mkdir()
-        shutil.copytree(SavedCode(source, journal.code).path, SavedCode(folder, 0).path)
+        SavedCode(source, journal.code).copy_to(folder, 0)
         with owning(folder) as lock:
             pins = pin(tree, journal.pins())
             folder.write_info(name="eval", config=dump_yaml(tree), pins=pins, evaluate=os.fspath(checkpoint.path))
-            begin_attempt(plan_attempt(folder, tree, code=0), lock)
-        (scratch := Run(folder.path)).wait()
+            begin_attempt(plan_next(folder), lock)
+        if (scratch := Run(folder.path)).status == "queued":
+            warnings.warn(
+                f"Waiting, since {read_status(folder).waiting}. `run.share=true` starts at once.", stacklevel=2
+            )
+        scratch.wait()
         table = scratch.metrics()
     if table.empty:
         raise RunError("Nothing was evaluated. That takes `ek.fit` with validation data, or `job.evaluating`.")

@@ -56,7 +56,7 @@ class Board:
         own = self.store.clone()  # a connection serves one call at a time, and this one's calls block
 
         def loop() -> None:
-            with contextlib.suppress(dist.DistError):  # the store goes when rank 0 does
+            with contextlib.suppress(dist.DistError):  # the store goes when the supervisor does
                 for number in range(1, 2**62):
                     own.wait([key := f"message{number}/text"], datetime.timedelta(days=3650))
                     if not (message := json.loads(own.get(key))):

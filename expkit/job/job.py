@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Model', 'Job']
 
-# %% ../../nbs/job/28_job.ipynb #273e099b
+# %% ../../nbs/job/28_job.ipynb #407ccff2
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -16,9 +16,11 @@ from omegaconf import DictConfig
 from torch import nn
 from torch.optim import Optimizer
 
+from ..config.reads import is_within
 from ..config.spans import span
 from . import encoding, evaluation
 from .boundary import is_due
+from .dials import adopt
 from .feeds import IndexedFeed
 from .loop import Batches, Loop
 from .norms import share_batchnorm
@@ -63,8 +65,8 @@ class _Reporting:
 
     @property
     def elapsed(self) -> float:
-        """Seconds since the start, over all attempts. It is this rank's own clock."""
-        return self._rank.elapsed
+        """Seconds of training, by this rank's own clock. It stands still in a pause and in a replay."""
+        return float(self._rank.saved.get("elapsed", 0.0)) if self._rank.replaying else self._rank.elapsed
 
     @property
     def updating(self) -> bool:
@@ -126,8 +128,43 @@ class _Reporting:
         """End the loop after this iteration, as a completed run. If only some ranks ask, a step or two later."""
         self._loop.boundary.wishes.add("finish")
 
-# %% ../../nbs/job/28_job.ipynb #a7b4dcb8
-class Job(_Reporting):
+# %% ../../nbs/job/28_job.ipynb #d77d9577
+class _Steerable(_Reporting):
+    def _require_before_loop(self, what: str) -> None:
+        if self._loop.watcher.stage != "before":
+            raise RuntimeError(
+                f"Call `job.{what}` before the loop. Later, a resume could not restore what it is given."
+            )
+
+    @property
+    def keys_read(self) -> frozenset[str]:
+        """The keys of `cfg` that have been read so far. A section that was copied stands for all that is in it."""
+        return frozenset(self._rank.reads)
+
+    def on_change(self, key: str, fn: Callable[[Any], object] | None = None) -> None:
+        """Let `key`, or all of a section, be edited without a restart. `fn(new value)` is then called on every rank.
+
+        `cfg` shows the new value by then. If `fn` raises, the edit is refused, and `fn` gets the old value back.
+        """
+        if not isinstance(key, str) or not key or is_within(key, ["run"]):
+            raise ValueError(f"`job.on_change` takes a dotted key of your own, outside `run`, not {key!r}.")
+        self._require_before_loop("on_change")
+        self._loop.boundary.steering.handlers.setdefault(key, []).extend([fn] if fn else [])
+
+    def on_validate(self, fn: Callable[[], Any]) -> None:
+        """Have `run.validate()` call `fn()` on every rank. The numbers in a dict that it returns are logged."""
+        self._loop.boundary.steering.validators.append(fn)
+
+    def retune(self, **twins: Any) -> None:
+        """In a handler: tracked optimizers and schedulers take the settings of newly built twins, as at a resume."""
+        adopt(self._loop.tracker, twins)
+
+    def set_length(self, *, steps: int | None = None, epochs: int | None = None) -> None:
+        """In a handler: the loop now ends after this many steps or epochs in all."""
+        self._loop.resize(_count("steps", steps), _count("epochs", epochs))
+
+# %% ../../nbs/job/28_job.ipynb #455f2eee
+class Job(_Steerable):
     """One rank's handle on the run."""
 
     def __init__(self, rank: Rank) -> None:
@@ -135,12 +172,6 @@ class Job(_Reporting):
         self._updater = Updater(rank.settings.precision, rank.device)
         if self._updater.scaler:
             self.track(grad_scaler=self._updater.scaler)
-
-    def _require_before_loop(self, what: str) -> None:
-        if self._loop.watcher.stage != "before":
-            raise RuntimeError(
-                f"Call `job.{what}` before the loop. Later, a resume could not restore what it is given."
-            )
 
     def wrap(
         self,

@@ -23,7 +23,10 @@ class Assignment:
     entry: dict[str, Any]  # the attempt's journal entry
     checkpoint: str | None = None
     trial: bool = False  # the entry is committed only once the saved state is known to fit
-    must_advance: bool = False  # the run had finished, so an attempt with no step to take is refused
+    must_advance: bool = False  # an attempt with no step to take is refused
+    paused: bool = False  # hold before the first step
+    probe: bool = False  # only find out whether the newest config and code fit the checkpoint
+    restartable: bool = True
     rank: int = 0
     local_rank: int = 0
     world_size: int = 1
@@ -56,7 +59,7 @@ class Link:
         summary = f"{type(error).__name__}: {error}".strip(": ")
         echo = isinstance(error, OutOfStep) or bool(isinstance(error, RuntimeError) and _ECHO.search(str(error)))
         trace = "".join(traceback.format_exception(error))
-        self.send("error", summary=summary, traceback=trace, echo=echo, misfit=isinstance(error, Misfit))
+        self.send("error", summary=summary, traceback=trace, echo=echo)
 
 # %% ../../nbs/job/02_link.ipynb #4d92a650
 class Misfit(ValueError):
@@ -68,7 +71,7 @@ class OutOfStep(RuntimeError):
 
 
 class Halt(BaseException):
-    """Unwinds the user's function after a stop. It is no `Exception`, so that their handlers let it pass."""
+    """Unwinds the user's function for a stop or a restart. It is no `Exception`, so that their handlers let it pass."""
 
     def __init__(self, outcome: str, **details: Any) -> None:
         self.details = {"outcome": outcome, **details}

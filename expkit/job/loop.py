@@ -80,6 +80,7 @@ class Loop:
         self.max_steps = self.max_epochs = math.inf
         self.flat, self.settled, self.updating, self.epoch_over = True, False, True, False
         self.batches: Batches | None = None
+        self.resized = False
         self.current: weakref.ref[Generator[Any, None, None]] | None = None  # weak, so that `break` ends the pass
         self.departure: Departure | None = None
         self.switches: Switches = {}  # as the models entered the loop
@@ -100,6 +101,16 @@ class Loop:
     def _restore_switches(self) -> None:
         if self.tracker.saved:
             set_switches(self.tracker.of_kind("module"), self.tracker.saved.own["switches"])
+
+    def resize(self, steps: int | None, epochs: int | None) -> None:
+        """Give the running loop another length."""
+        length = steps or math.inf, epochs or math.inf
+        if self.position.step >= length[0] or self.position.epoch >= length[1]:
+            where = f"step {self.position.step}, in epoch {self.position.epoch + 1}"
+            raise ValueError(f"The run is at {where}, so this length leaves it no step to take. Stop it instead.")
+        (self.max_steps, self.max_epochs), self.resized = length, True
+        if self.batches:
+            report_plan(self.rank, self.batches.feed, *length)
 
     def check_may_iterate(self, batches: Batches | None = None) -> None:
         """Enforce the rule of one loop."""
@@ -128,6 +139,8 @@ class Loop:
         self.switches = read_switches(self.tracker.of_kind("module"))
         self._restore_switches()
         self.watcher.begin()
+        if not self.position.offset:
+            self.boundary.enter()
         while not self.done:
             self.current, self.epoch_over = None, False
             self.rank.recorder.muted &= self.position.offset > 0
@@ -163,7 +176,7 @@ class Loop:
         self.position.progress = float(self.position.epoch)
 
     def open_pass(self, batches: Batches) -> Iterator[Any]:
-        self.batches, self.max_steps = batches, batches.steps or self.max_steps
+        self.batches, self.max_steps = batches, (not self.resized and batches.steps) or self.max_steps
         self._settle(batches)
         self.current = weakref.ref(passing := self._pass(batches))
         return passing
@@ -212,7 +225,7 @@ class Loop:
             return
         rank, saved = self.rank, self.tracker.saved
         if rank.assignment.must_advance and self.done:
-            raise Misfit(f"The run has finished, at step {self.position.step}. To go on, give it more steps or epochs.")
+            raise Misfit(f"The run would end at step {self.position.step}. To go on, give it more steps or epochs.")
         if saved and batches:
             if self.position.offset and not self.flat:
                 self.tracker.restore(list(self.tracker.things))
@@ -220,9 +233,18 @@ class Loop:
             self.watcher.restore_pending(saved.own["pending"])
             batches.feed.load_state_dict(saved.copy(saved.own["feed"], "feed"))
         self.tracker.saved, self.settled, rank.recorder.muted = None, True, False
+        boundary = self.boundary
+        rank.link.send(
+            "status", live_keys=sorted(boundary.steering.handlers), stride=batches.accumulate if batches else 1
+        )
         settle(rank)
         if batches:
             report_plan(rank, batches.feed, self.max_steps, self.max_epochs)
+            boundary.enter()
+        if batches and rank.assignment.paused and not self.done:
+            boundary.sealed, boundary.in_head = bool(rank.restored), not (self.flat or self.position.offset)
+            boundary.hold(can_end=False)
+            boundary.in_head = False
 
     def _close(self) -> None:
         self.watcher.stage = "after"

@@ -44,6 +44,12 @@ class Orders:
                     due.append(self.agreed.popleft()[1])
         return due
 
+    def wait(self, timeout: float) -> list[dict[str, Any]]:
+        """`take`, for ranks that stand still. They count a boundary only for an order, so they all count alike."""
+        with self.changed:
+            agreed = self.changed.wait_for(lambda: self.agreed, timeout)
+        return self.take() if agreed else []
+
 # %% ../../nbs/job/04_peers.ipynb #231f01aa
 class Peers:
     """The other ranks, as far as this one can ask them anything."""

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Position', 'Rank']
 
-# %% ../../nbs/job/07_rank.ipynb #35a146f4
+# %% ../../nbs/job/07_rank.ipynb #69da67fd
 import threading
 import time
 from dataclasses import dataclass
@@ -14,10 +14,11 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from ..config.resolving import resolve, to_config, with_pins
-from ..config.run_settings import RunSettings
-from ..config.schema import fill
+from ..config.reads import note_reads
+from ..config.resolving import to_config, with_pins
+from ..config.run_settings import run_settings
 from ..config.spans import seconds
+from ..config.tree import Tree
 from .board import Board
 from .link import Assignment, Link, OutOfStep
 from .peers import Peers
@@ -25,7 +26,7 @@ from .recorder import Recorder
 from .seeds import reseed
 from ..store.checkpoints import open_checkpoint
 from ..store.folder import Folder
-from ..store.journal import Journal
+from ..store.journal import Entry, Journal
 from ..store.logs import write_log
 from ..store.metrics import MetricWriter
 
@@ -49,11 +50,12 @@ class Rank:
         self.device, entry = torch.device(assignment.device), assignment.entry
         self.cuda, self.attempt = self.device.type == "cuda", entry["attempt"]
         self.journal = Journal(self.folder, *[entry] * assignment.trial)
-        self.tree = self.journal.config(entry["step"])
-        self.cfg = to_config(with_pins(self.tree, self.journal.pins(entry["step"])))
-        self.settings = fill(RunSettings, resolve(self.cfg, "run"), "run")
+        self.ahead = [] if assignment.probe else self.journal.ahead(entry["step"], entry.get("epoch", 0))
+        self.tree = self.config_without(self.ahead)
+        self.cfg, self.settings, self.reads = to_config(self.tree), run_settings(self.tree), set[str]()
+        note_reads(self.cfg, self.reads)
         self.restored = open_checkpoint(Path(assignment.checkpoint)) if assignment.checkpoint else None
-        evaluated = self.folder.info().get("evaluate")
+        evaluated, self.retracing = self.journal.info.get("evaluate"), self.journal.info.get("retrace", {})
         self.evaluating = open_checkpoint(Path(evaluated)) if evaluated else None
         self.saved = self.restored.meta if self.restored else {}
         self.position = Position(**self.saved.get("position", {}))
@@ -64,17 +66,38 @@ class Rank:
         self.error: BaseException | None = None  # of a background thread
         self.announcements: list[threading.Thread] = []
         self.leaving = threading.Lock()  # held while the error that ended the loop may still be on its way up
+        self.paused_at: float | None = None
+        self.unresumable: str | None = None
         self.closed = False
+
+    def config_without(self, changes: list[Entry]) -> Tree:
+        """The config with all edits but these, as the function gets it."""
+        journal = self.journal.without(changes)
+        return with_pins(journal.config(), journal.pins())
 
     @property
     def elapsed(self) -> float:
         """Seconds of training, over all attempts and without pauses."""
-        return time.monotonic() - self.began
+        return (self.paused_at or time.monotonic()) - self.began
+
+    @property
+    def replaying(self) -> bool:
+        """Whether this is a fork on the way to its step, or a reproduction."""
+        return self.position.step < self.retracing.get("until", 0) or any("fork" in entry for entry in self.ahead)
 
     @property
     def version(self) -> list[int]:
-        """Changes with the code, and with every edit that the next step uses."""
-        return [self.journal.code, sum(edit.step <= self.position.step + 1 for edit in self.journal.edits)]
+        """Changes with the code, and with every edit that is made."""
+        made = self.journal.without(self.ahead).entries
+        return [self.assignment.entry["code"], sum(len(entry.get("edits", ())) for entry in made)]
+
+    def cannot_resume(self, why: str) -> None:
+        self.unresumable = why
+        self.link.send("unresumable", why=why)
+
+    def seed_start(self) -> None:
+        """All ranks start from one seed, so that what they make before the loop is equal."""
+        reseed(self.settings.seed, "start", cuda=self.cuda)
 
     def reseed(self, purpose: str, *place: int) -> None:
         """Seed the global generators for this rank and place."""

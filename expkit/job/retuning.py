@@ -51,7 +51,10 @@ def _check_optimizer(name: str, optimizer: Optimizer, saved: Settings, old: Sett
 
 
 def restore_optimizer(name: str, optimizer: Optimizer, saved: Settings, old: Settings, new: Settings) -> None:
-    """Load `saved`, which was built as `old`, into an optimizer that was built as `new`."""
+    """Load `saved`, which was built as `old`, into an optimizer that was built as `new`.
+
+    If `saved` has no `state`, the moments stay as they are, and only the settings change.
+    """
     _check_optimizer(name, optimizer, saved, old, new)
     groups = copy.deepcopy(saved["param_groups"])
     for group, before, now in zip(groups, old["groups"], new["groups"], strict=False):
@@ -60,7 +63,10 @@ def restore_optimizer(name: str, optimizer: Optimizer, saved: Settings, old: Set
         if not same(was, base):
             group["lr"] = base if not was or same(group["lr"], was) else group["lr"] * (base / was)
             group |= {"initial_lr": base} if "initial_lr" in group else {}
-    optimizer.load_state_dict({**saved, "param_groups": groups})
+    if "state" in saved:
+        return optimizer.load_state_dict({**saved, "param_groups": groups})
+    for own, group in zip(optimizer.param_groups, groups, strict=True):
+        own.update({key: value for key, value in group.items() if key != "params"})
 
 # %% ../../nbs/job/15_retuning.ipynb #5c98add5
 _INCREMENTAL = (

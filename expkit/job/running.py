@@ -18,7 +18,6 @@ from ..config.run_settings import RunSettings
 from .job import Job
 from .link import COMPLETED, FLUSHED, Halt
 from .rank import Rank
-from .seeds import reseed
 from ..store.disk import RunError
 from ..store.packing import pack
 from ..store.results import write_result
@@ -60,10 +59,10 @@ def _pulse(job: Job, ending: threading.Event) -> None:
 
 @contextlib.contextmanager
 def open_job(rank: Rank) -> Iterator[Job]:
-    """The job. All ranks start from one seed, so that what they make before the loop is equal."""
+    """The job, with its background thread."""
     configure_torch(rank.settings)
     rank.link.counters[COMPLETED] = rank.position.step
-    reseed(rank.settings.seed, "start", cuda=rank.cuda)
+    rank.seed_start()
     job, ending = Job(rank), threading.Event()
     threading.Thread(target=_pulse, args=(job, ending), name="expkit-pulse", daemon=True).start()
     try:
@@ -98,8 +97,8 @@ def run_function(rank: Rank, function: Callable[[Job], Any]) -> dict[str, Any]:
             if request.code or not job._loop.done:
                 raise
             result = None
-        if job._loop.boundary.halted:  # the function caught the stop
-            return {"outcome": "stopped"}
+        if job._loop.boundary.halted:  # the function caught it
+            return job._loop.boundary.halted.details
         job._loop.conclude()
         rank.recorder.flush()
         if rank.index == 0:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Buffers', 'Snapshot', 'setting_of', 'split_skipped', 'own_buffers', 'Saver']
 
-# %% ../../nbs/job/20_saving.ipynb #0efafe03
+# %% ../../nbs/job/20_saving.ipynb #f707a3af
 import dataclasses
 import fnmatch
 import shutil
@@ -20,6 +20,7 @@ from .tracking import PER_RANK, Tracker, state_of
 from ..store.checkpoints import BUILT, STATE, rank_file
 from ..store.disk import RunError
 from ..store.keys import clean_state
+from ..store.likeness import class_marks
 from ..store.metrics import sync_metrics
 from ..store.packing import pack
 from ..store.publishing import prune, publish, staging, write_state
@@ -133,7 +134,8 @@ class Saver:
         files |= {STATE: shared, BUILT: pack(tracker.built, "built")} if rank.index == ranks[0] else {}
         meta = {"position": dataclasses.asdict(rank.position), "kinds": kinds, "skipped": skipped, **setting_of(rank)}
         whole = len(ranks) == rank.world_size and not rules.weights_only
-        meta |= {"whole": whole, "elapsed": rank.elapsed, "version": rank.version}
+        meta |= {"whole": whole, "elapsed": rank.elapsed, "version": rank.version, "steered": tracker.steered}
+        meta["source"] = {name: class_marks(module) for name, module in tracker.of_kind("module").items()}
         return Snapshot(files, meta, ranks, rank.peers.phase, problem)
 
     def write(self, snapshot: Snapshot, tickets: list[str]) -> None:
@@ -156,7 +158,8 @@ class Saver:
                 sums = {name: digest for part, _ in parts for name, digest in part.items()}
                 problem = next((problem for _, problem in parts if problem), None)
                 sync_metrics(rank.folder, rank.attempt)
-                publish(rank.folder, step, sums, snapshot.meta | ({"whole": False} if problem else {}))
+                meta = snapshot.meta | ({"whole": False} if problem else {})
+                publish(rank.folder, step, sums, meta, pin=step in rank.retracing.get("save", ()))
                 prune(rank.folder, rank.settings.checkpoint)
                 rank.link.send("written", number=number)
                 if problem:

@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['inexactness', 'describe_plan', 'report_plan', 'settle']
 
-# %% ../../nbs/job/22_settling.ipynb #876ad5f4
+# %% ../../nbs/job/22_settling.ipynb #62ff9628
 import math
 
 from .feeds import Feed
+from .link import Halt
 from .rank import Rank
 from .saving import setting_of
 from ..store.attempts import commit
@@ -45,12 +46,14 @@ def report_plan(rank: Rank, feed: Feed, max_steps: float, max_epochs: float) -> 
     ahead = (max_epochs - rank.position.progress) * (feed.per_epoch or math.inf)
     total = min(max_steps, rank.position.step + ahead)
     rank.say(describe_plan(rank, feed, known := round(total) if total < math.inf else None))
-    rank.link.send("plan", total=known)
+    rank.link.send("status", total=known)
 
 # %% ../../nbs/job/22_settling.ipynb #d7da2ffe
 def settle(rank: Rank) -> None:
     """Wait until every rank has restored its state, and then let the attempt count."""
     rank.peers.meet("reached the training loop")
+    if rank.assignment.probe:
+        raise Halt("probed")
     if rank.index == 0 and rank.assignment.trial:
         commit(rank.folder, rank.assignment.entry)
     rank.peers.meet("reached the training loop")
@@ -60,7 +63,5 @@ def settle(rank: Rank) -> None:
     if edited := [path for importer in importers for path in importer.edited_unsaved()]:
         rank.note(f"These files are not in the code snapshot, and have changed since: {', '.join(edited[:5])}.")
     if rank.settings.checkpoint.weights_only:
-        rank.link.send(
-            "unresumable", why="`run.checkpoint.weights_only` leaves out the optimizer and the data position"
-        )
+        rank.cannot_resume("`run.checkpoint.weights_only` leaves out the optimizer and the data position")
     rank.link.send("settled")

@@ -49,8 +49,10 @@ class Watcher:
         self.catch_up(optimizer)
         if optimizer not in self.known and self.stage != "after":
             self.known.add(optimizer)
-            if why := NO_LOOP if self.stage == "before" else self._gap(optimizer):
-                self.link.send("unresumable", why=why)
+            if self.stage == "before":
+                self.link.send("unresumable", why=NO_LOOP)
+            elif why := self._gap(optimizer):
+                self.tracker.rank.cannot_resume(why)
 
     def catch_up(self, *optimizers: Optimizer) -> None:
         """Average the gradients of these optimizers, if the last backward pass kept them local."""

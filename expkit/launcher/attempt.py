@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Hearing', 'Attempt']
 
-# %% ../../nbs/launcher/12_attempt.ipynb #ed2fdc1d
+# %% ../../nbs/launcher/12_attempt.ipynb #ed6d81ee
 import collections
 import math
 import signal
@@ -16,10 +16,12 @@ from ..config.spans import seconds
 from ..job.link import COMPLETED, FLUSHED, TICKS
 from ..job.watching import NO_LOOP
 from .causes import Failure, first_cause
+from .desk import Desk
 from .keeper import Keeper
 from .output import Output, format_stack
 from .planning import Plan
 from .ranks import Ranks
+from .usage import Meter
 from .worker import DUMP
 from ..store.code import SavedCode
 from ..store.commands import receive
@@ -57,8 +59,13 @@ class Hearing:
         self.counts[kind] += 1
         if kind == "note":
             keeper.note(event["text"])
-        elif kind == "plan":
-            keeper.status.total = event["total"]
+        elif kind == "status":
+            vars(keeper.status).update({name: value for name, value in event.items() if name != "event"})
+        elif kind in ("paused", "running"):
+            keeper.paused, keeper.status.state = kind == "paused", kind
+            keeper.status.step, keeper.status.speed = min(c[COMPLETED] for c in self.ranks.counters), None
+            keeper.history.clear()
+            keeper.publish()
         elif kind == "settled" and keeper.status.unresumable == NO_LOOP:
             keeper.status.unresumable = None
         elif kind == "unresumable" and event["why"] != NO_LOOP:
@@ -69,8 +76,7 @@ class Hearing:
         elif kind in ("writing", "written"):
             setattr(self, kind, max(getattr(self, kind), event["number"]))
         elif kind == "answer":
-            keeper.unanswered.pop(event["ticket"], None)
-            keeper.answer(event["ticket"], step=event["step"])
+            keeper.answer(**{name: value for name, value in event.items() if name != "event"})
         elif kind == "error":
             self.errors.append({**event, "rank": rank, "time": time.monotonic()})
             write_log(keeper.folder, rank, [("ERROR", event["traceback"].rstrip())])
@@ -94,7 +100,8 @@ class Attempt:
     def __init__(self, plan: Plan, keeper: Keeper, ranks: Ranks, signals: collections.deque[int]) -> None:
         self.plan, self.keeper, self.ranks, self.heard = plan, keeper, ranks, Hearing(keeper, ranks, signals)
         self.code, self.size = SavedCode(keeper.folder, plan.entry["code"]), plan.placement.world_size
-        self.queued = list(keeper.unanswered.values())
+        self.desk, self.confirmed = Desk(plan, keeper, ranks.tell), plan.order is None
+        self.meter = Meter([process.pid for process in ranks.processes], plan.placement.gpus)
         self.committed, self.progress, self.moved = plan.ticket is None, 0, time.monotonic()
         self.stop_asked, self.patience = math.inf, seconds(plan.settings.stop_timeout)
         self.failure: Failure | None = None
@@ -106,6 +113,13 @@ class Attempt:
     @property
     def stopping(self) -> bool:
         return self.stop_asked < math.inf
+
+    def confirm(self) -> None:
+        """The edit stands."""
+        assert self.plan.order
+        self.confirmed = True
+        self.keeper.publish()
+        self.keeper.answer(str(self.plan.ticket), step=self.plan.entry["step"], unread=self.plan.order["unread"])
 
     def watch(self) -> str:
         """Run until the attempt is over, end its processes, and return the state that it leaves the run in."""
@@ -165,27 +179,32 @@ class Attempt:
                 self.keeper.log("INFO", "Stopping.")
                 self.stop_asked = min(self.stop_asked, time.monotonic())
                 self.patience = min(self.patience, request.get("patience", math.inf))
-            if request["action"] == "save" and self.keeper.status.unresumable == NO_LOOP and not self.settled:
-                self.keeper.answer(request.get("ticket", "signal"), error=f"There is nothing to save: {NO_LOOP}.")
-            else:
-                self.queued.append(request)
-                self.keeper.unanswered |= {request["ticket"]: request} if "ticket" in request else {}
-        while self.queued and self.settled:
-            self.ranks.tell(self.queued.pop(0))
+            self.desk.take(request)
+        if self.settled:
+            self.desk.serve(edits=self.confirmed)
+        elif self.heard.counts["up"] and not self.plan.checkpoint:
+            self.desk.turn_away(self.heard.counts["busy"])
 
     def _report(self) -> None:
         keeper, status, counters = self.keeper, self.keeper.status, self.ranks.counters
         if self.plan.ticket and self.settled and not self.committed:
             self.committed = True
-            keeper.answer(self.plan.ticket, step=self.plan.entry["step"])
-        if self.heard.counts["up"] == self.size and self.committed:
+            if self.confirmed:
+                keeper.answer(self.plan.ticket, step=self.plan.entry["step"])
+        if self.heard.counts["up"] == self.size and self.committed and not keeper.paused:
             status.state = "running"
+        step = status.step if self.plan.is_probe else min(c[COMPLETED] for c in counters)
+        if not self.confirmed and self.committed and (step >= self.plan.entry["step"] or self.heard.counts["paused"]):
+            self.confirm()
+        if status.replaying and step > status.replaying:
+            status.replaying = None
+        status.usage = self.meter.read() or status.usage
         progress = sum(c[COMPLETED] + c[TICKS] for c in counters) + self.heard.written + self.heard.counts["busy"]
-        if progress != self.progress:
+        if progress != self.progress or (status.state == "paused" and not self.stopping):
             self.progress, self.moved, status.stall = progress, time.monotonic(), None
         elif not status.stall and (idle := time.monotonic() - self.moved) > seconds(self.plan.settings.stall_timeout):
             status.stall = f"No progress for {idle:.0f} s.\n{self.heard.stacks(self.code)}"
             keeper.log("WARNING", status.stall)
-        keeper.tick(min(c[COMPLETED] for c in counters))
+        keeper.tick(step)
         if self.committed:
             keeper.export(self.plan, min(c[FLUSHED] for c in counters))

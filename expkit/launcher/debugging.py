@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['run_here']
 
-# %% ../../nbs/launcher/16_debugging.ipynb #3718d2f5
+# %% ../../nbs/launcher/16_debugging.ipynb #44e4900d
 import _thread
 import collections
 import contextlib
@@ -25,7 +25,8 @@ from .attempt import Attempt
 from .entry import entry_file, load_function
 from .keeper import Keeper
 from .planning import Plan
-from .supervisor import conclude, record_environment
+from .supervisor import record_environment
+from ..store.status import HALTED
 
 # %% ../../nbs/launcher/16_debugging.ipynb #fefd5049
 class _ThisProcess:
@@ -81,13 +82,14 @@ def run_here(function: Callable[..., Any] | None, plan: Plan, lock: int) -> None
     """Run the plan to its end. The function's error is recorded, and then raised as it is."""
     keeper, process = Keeper(plan, lock), _ThisProcess()
     keeper.begin(plan)
+    keeper.publish()
     record_environment(plan, keeper)
     attempt = Attempt(plan, keeper, process, collections.deque())  # type: ignore[arg-type]
 
     def supervise() -> None:
         state = attempt.watch()
         keeper.export(plan, None)
-        conclude(keeper, state, attempt.failure)
+        keeper.conclude(state if state in HALTED else "stopped", attempt.failure)
 
     (supervisor := threading.Thread(target=supervise, daemon=True)).start()
     rank = None
@@ -95,10 +97,10 @@ def run_here(function: Callable[..., Any] | None, plan: Plan, lock: int) -> None
         if file := entry_file(plan.settings.entry):
             sys.path.insert(0, str(file.parent))
         with _world_of_one(plan) as device:
-            assignment = Assignment(folder=plan.folder, entry=plan.entry, device=device, threads=plan.placement.threads)
+            assignment = Assignment(folder=plan.folder, entry=plan.entry, device=device, restartable=False)
             rank = Rank(assignment, process.link, dist.HashStore())
             process.link.send("up")
-            function = function or load_function(keeper.folder, plan.entry["code"], plan.settings.entry)
+            function = function or load_function(keeper.folder, 0, plan.settings.entry, rank.seed_start)
             process.link.send("done", **run_function(rank, function))
     except KeyboardInterrupt:
         process.link.send("done", outcome="stopped")

@@ -41,6 +41,7 @@ class Placement:
     world_size: int
     threads: int
     gpus: tuple[str, ...] = ()
+    choices: tuple[str, ...] = ()  # the GPUs that would do, if those are taken
 
     def device(self, local_rank: int) -> str:
         return f"cuda:{local_rank}" if self.gpus else "cpu"
@@ -58,7 +59,7 @@ def _pick_gpus(settings: RunSettings, available: int) -> list[int]:
     if isinstance(settings.devices, str):
         if (wanted := settings.nproc or available or 1) > available:
             raise ConfigError(f"{wanted} ranks need a GPU each, but {have}. {on_cpu}", "run.devices")
-        return list(range(wanted))
+        return list(range(available))
     chosen = [settings.devices] if isinstance(settings.devices, int) else settings.devices
     if not chosen or len(set(chosen)) < len(chosen) or min(chosen) < 0:
         raise ConfigError(f"list each GPU's index once, counting from 0, not {chosen}.", "run.devices")
@@ -68,7 +69,7 @@ def _pick_gpus(settings: RunSettings, available: int) -> list[int]:
         raise ConfigError(
             f"{settings.nproc} ranks need a GPU each, but it lists {len(chosen)}. {on_cpu}", "run.devices"
         )
-    return chosen[: settings.nproc]
+    return chosen
 
 
 def place(settings: RunSettings, available: int | None = None) -> Placement:
@@ -76,7 +77,7 @@ def place(settings: RunSettings, available: int | None = None) -> Placement:
     if available is None:
         available = 0 if settings.devices == "cpu" else count_gpus()
     chosen, visible = _pick_gpus(settings, available), os.environ.get("CUDA_VISIBLE_DEVICES")
-    world_size, limit = len(chosen) or settings.nproc or 1, os.environ.get("OMP_NUM_THREADS", "")
+    world_size, limit = settings.nproc or len(chosen) or 1, os.environ.get("OMP_NUM_THREADS", "")
     threads = min(count_cores() // world_size, int(limit) if limit.isdigit() else count_cores())
     gpus = tuple(visible.split(",")[index].strip() if visible else str(index) for index in chosen)
-    return Placement(world_size, settings.threads or max(threads, 1), gpus)
+    return Placement(world_size, settings.threads or max(threads, 1), gpus[:world_size], gpus)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['entry_file', 'save_code', 'enter_code', 'load_function']
 
-# %% ../../nbs/launcher/04_entry.ipynb #e2828a57
+# %% ../../nbs/launcher/04_entry.ipynb #4cce2d9a
 import importlib
 import os
 import sys
@@ -19,6 +19,7 @@ from ..config.targets import find_target
 from .shipping import Shipment, unship
 from .snapshot import survey
 from ..store.code import SavedCode
+from ..store.disk import write_json
 from ..store.folder import Folder
 from ..store.importing import SavedImporter, moved, remember_source
 
@@ -42,6 +43,8 @@ def save_code(folder: Folder, number: int, shipment: Shipment, entry: str | None
     manifest, files = survey(folder, [file.parent] if file else [])
     manifest.cells = list(shipment.cells)
     SavedCode(folder, number).write(manifest, files, list(shipment.cells.values()), shipment.data)
+    if shipment.statements:
+        write_json(SavedCode(folder, number).statements, shipment.statements, durable=False)
     lost = [name for name in manifest.skipped if ".py (" in name]
     return [f"These files are not in the snapshot, and are imported as they are on disk: {', '.join(lost[:5])}."][
         : len(lost)
@@ -69,7 +72,7 @@ def enter_code(folder: Folder, number: int) -> None:
         remember_source(filename, code.cell(index).read_text())
 
 
-def load_function(folder: Folder, number: int, entry: str | None) -> Callable[..., Any]:
+def load_function(folder: Folder, number: int, entry: str | None, seed_again: Callable[[], None]) -> Callable[..., Any]:
     """The shipped function, or else the one that `run.entry` names, or else `ek.fit`."""
     saved = SavedCode(folder, number).function
     if saved.exists() and (function := unship(saved.read_bytes())):
@@ -79,5 +82,8 @@ def load_function(folder: Folder, number: int, entry: str | None) -> Callable[..
         return find_target(f"{where}:{name}", "run.entry")
     if (stem := Path(where).stem) in sys.modules:
         raise ConfigError(f"{where} has the name of the module `{stem}`. Rename the file.", "run.entry")
-    importlib.import_module(stem)
+    if getattr(module := importlib.import_module(stem), "__cells__", False):
+        # An exported script. Its statements stand for cells, which had run before the ranks were seeded.
+        vars(sys.modules["__main__"]).update({k: v for k, v in vars(module).items() if not k.startswith("__")})
+        seed_again()
     return find_target(f"{stem}:{name}", "run.entry")

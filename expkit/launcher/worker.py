@@ -116,7 +116,7 @@ def rank_main(assignment: Assignment, wiring: Wiring) -> NoReturn:
         rank = Rank(assignment, link, join_world(assignment, wiring))
         link.send("up")
         enter_code(folder, code := assignment.entry["code"])
-        ending = run_function(rank, lambda job: load_function(folder, code, rank.settings.entry)(job))
+        ending = run_function(rank, lambda job: load_function(folder, code, rank.settings.entry, rank.seed_start)(job))
         if ending["outcome"] == "finished":
             threading._shutdown()  # type: ignore[attr-defined]  # as at a script's end, wait for the user's threads
             _say_goodbye(rank)

@@ -27,8 +27,8 @@ def commit(folder: Folder, entry: dict[str, Any]) -> None:
     for checkpoint in list_checkpoints(folder):
         if checkpoint.step < entry["step"]:
             continue
-        if find_damage(checkpoint.path):
-            checkpoint.path.rename(folder.checkpoints / f"damaged-{checkpoint.path.name}-attempt{entry['attempt']}")
+        if why := "damaged" if find_damage(checkpoint.path) else "pinned" if checkpoint.pinned else None:
+            checkpoint.path.rename(folder.checkpoints / f"{why}-{checkpoint.path.name}-attempt{entry['attempt']}")
         else:
             remove(checkpoint.path)
     for path in (folder.result, folder.result.with_suffix(".json")):

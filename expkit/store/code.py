@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['Manifest', 'SavedCode']
 
-# %% ../../nbs/store/14_code.ipynb #11ee7c7b
+# %% ../../nbs/store/14_code.ipynb #d5ef4b8f
 import dataclasses
+import os
 import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from .disk import RunError, read_json, write_json, write_whole
+from .disk import RunError, link_or_copy, read_json, size_under, write_json, write_whole
 from .folder import Folder
 
 # %% ../../nbs/store/14_code.ipynb #b4bfa3c3
@@ -26,6 +27,7 @@ class Manifest:
     root_from_run: str  # finds the project again when it has moved together with its runs
     cells: list[str] = field(default_factory=list)  # the file names that the shipped functions carry
     skipped: list[str] = field(default_factory=list)
+    size: int | None = None  # in bytes, so that a listing need not look at each file
 
 
 class SavedCode:
@@ -34,6 +36,7 @@ class SavedCode:
     def __init__(self, folder: Folder, number: int) -> None:
         self.path = folder.code / str(number)
         self.function = self.path / "function.pkl"
+        self.statements = self.path / "statements.json"
 
     def mirror(self, root: int) -> Path:
         """The copy of the root with this index."""
@@ -64,4 +67,13 @@ class SavedCode:
             write_whole(self.cell(index), source, durable=False)
         if function is not None:
             write_whole(self.function, function)
+        manifest.size = size_under(self.path)
         write_json(self.path / "manifest.json", dataclasses.asdict(manifest))
+
+    def copy_to(self, folder: Folder, number: int) -> None:
+        """Give another run this snapshot."""
+        manifest, copy = self.manifest(), SavedCode(folder, number).path
+        shutil.rmtree(copy, ignore_errors=True)
+        shutil.copytree(self.path, copy, copy_function=link_or_copy)
+        manifest.root_from_run = os.path.relpath(self.path.parents[1] / manifest.root_from_run, folder.path)
+        write_json(copy / "manifest.json", dataclasses.asdict(manifest))

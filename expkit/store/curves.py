@@ -36,8 +36,8 @@ def average(points: Rows, counts: Rows | None = None) -> tuple[Rows, Rows]:
 class Curves:
     """`points` maps each name to an array with the fields `step`, `value` and `time`."""
 
-    def __init__(self, folder: Folder) -> None:
-        self.tail = MetricTail(folder)
+    def __init__(self, folder: Folder, first: int | None = None) -> None:
+        self.tail = MetricTail(folder, first)
         self.points: dict[str, Rows] = {}
         self.counts: dict[str, Rows] = {}
 

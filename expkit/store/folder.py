@@ -32,6 +32,7 @@ class Folder:
         self.status = self.path / "status.json"
         self.environment = self.path / "environment.json"
         self.result = self.path / "result.pt"
+        self.labels = self.path / "labels.json"
         self.checkpoints = self.path / "checkpoints"
         self.code = self.path / "code"
         self.commands = self.path / "commands"

@@ -60,16 +60,16 @@ POINT = np.dtype([("step", "<i8"), ("value", "<f8"), ("time", "<f8")])
 
 
 class MetricTail:
-    """Reads only what is new in the files."""
+    """Reads only what is new in the files. With `first`, as things stood after that many attempts."""
 
-    def __init__(self, folder: Folder) -> None:
-        self.folder = folder
+    def __init__(self, folder: Folder, first: int | None = None) -> None:
+        self.folder, self.first = folder, first
         self.attempts: list[dict[str, Any]] = []
         self.offsets: dict[Path, int] = {}
 
     def read(self) -> tuple[bool, dict[str, Rows]]:
         """Whether earlier results are void, and the new points by name, not yet averaged over the ranks."""
-        attempts = Journal(self.folder).attempts
+        attempts = Journal(self.folder).attempts[: self.first]
         afresh = attempts != self.attempts
         if afresh:
             self.attempts, self.offsets = attempts, {}

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['write_state', 'staging', 'publish', 'recover', 'remove', 'sweep', 'expendable', 'prune']
 
-# %% ../../nbs/store/13_publishing.ipynb #4e537417
+# %% ../../nbs/store/13_publishing.ipynb #f9981fa5
+import contextlib
 import hashlib
 import json
 import os
@@ -16,7 +17,7 @@ from typing import Any, BinaryIO
 
 from ..config.run_settings import CheckpointSettings
 from ..config.spans import span
-from .checkpoints import META, SUMS, Checkpoint, checkpoint_path, list_checkpoints, ranked
+from .checkpoints import META, PINNED, SUMS, Checkpoint, checkpoint_path, list_checkpoints, ranked
 from .disk import sync, write_whole
 from .folder import Folder
 
@@ -60,7 +61,7 @@ def staging(folder: Folder, step: int) -> Path:
     return path
 
 
-def publish(folder: Folder, step: int, sums: dict[str, str], meta: dict[str, Any]) -> None:
+def publish(folder: Folder, step: int, sums: dict[str, str], meta: dict[str, Any], *, pin: bool = False) -> None:
     """Seal the staged files, whose checksums are `sums`, and make them a checkpoint in one rename."""
     staged, final = staging(folder, step), checkpoint_path(folder, step)
     size = sum((staged / name).stat().st_size for name in sums)
@@ -68,6 +69,8 @@ def publish(folder: Folder, step: int, sums: dict[str, str], meta: dict[str, Any
     write_whole(staged / META, text)
     sums = {**sums, META: hashlib.sha256(text.encode()).hexdigest()}
     write_whole(staged / SUMS, "".join(f"{digest}  {name}\n" for name, digest in sums.items()))
+    if pin or (final / PINNED).exists():
+        (staged / PINNED).touch()
     sync(staged)
     replaced = final.rename(final.with_name(f".replaced-{final.name}")) if final.exists() else None
     staged.rename(final)
@@ -108,10 +111,17 @@ def expendable(checkpoints: list[Checkpoint], rules: CheckpointSettings) -> list
     kept = checkpoints[-1:] + regular[-rules.keep :]
     kept += ranked(checkpoints, rules.monitor, rules.mode)[: rules.keep_best]
     kept += _periodic(regular, rules.keep_every) if rules.keep_every else []
-    return [c for c in checkpoints if c not in kept]
+    rest = [c for c in checkpoints if c not in kept and not c.pinned]
+    spare, steps = [c for c in rest if c.resumable], [0, *(c.step for c in checkpoints if c.resumable)]
+    while len(spare) > (rules.thin or 0):
+        gaps = {step: after - before for before, step, after in zip(steps, steps[1:], steps[2:], strict=False)}
+        spare.remove(gone := min(spare, key=lambda c: gaps.get(c.step, 0)))
+        steps.remove(gone.step)
+    return [c for c in rest if c not in spare]
 
 
 def prune(folder: Folder, rules: CheckpointSettings) -> None:
     """Remove them."""
     for checkpoint in expendable(list_checkpoints(folder), rules):
-        remove(checkpoint.path)
+        with contextlib.suppress(FileNotFoundError):  # the user may delete one too
+            remove(checkpoint.path)

@@ -5,12 +5,11 @@
 # %% auto #0
 __all__ = ['fit']
 
-# %% ../../nbs/train/16_fitting.ipynb #48f95801
+# %% ../../nbs/train/16_fitting.ipynb #b348edb3
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from ..config.building import build_node
-from ..config.fit_settings import fit_settings
 from ..config.resolving import resolve
 from ..config.run_settings import CheckpointSettings
 from ..config.schema import fill
@@ -18,6 +17,7 @@ from ..job.job import Job
 from .assembly import initialise, make_model
 from .callbacks import Callback
 from .data import gather_data
+from .knobs import Knobs, read_settings
 from .task import Task
 from .trainer import Trainer
 
@@ -55,7 +55,7 @@ def fit(
     `model` and `val_data` may be dicts of several. `train_data` is a dataset, a loader or a data module. `optimizer` is
     an optimizer, or a class or factory that gets the `optim` section's values; or a dict of these.
     """
-    settings = fit_settings({name: resolve(job.cfg, name) for name in ("train", "data", "optim")}, given=optimizer)
+    read_before, settings = job.keys_read, read_settings(job.cfg, optimizer)
     rules = fill(CheckpointSettings, resolve(job.cfg, "run.checkpoint"), "run.checkpoint")
     model = make_model(job, model)
     initialise(job, model, settings.train, partial_checkpoints=bool(rules.skip))
@@ -65,6 +65,7 @@ def fit(
     trainer = Trainer(
         job, settings, rules, task=task, model=model, data=data, optimizer=optimizer, callbacks=[*callbacks]
     )
+    Knobs(job, trainer, optimizer, read_before)
     if job.evaluating:
         trainer.load(job.evaluating)
         trainer.validate(regular=False)

@@ -73,6 +73,7 @@ class Optimization:
         epochs = math.ceil(steps / batches.per_epoch) if steps and batches.per_epoch else train.epochs
         samples = (batches.feed.local_size or 0) * job.world_size * train.accumulate
         shares = share_out(model, {n: o for n, o in settings.optims.items() if not isinstance(given[n], Optimizer)})
+        self.ready_made = len(shares) < len(settings.optims)
         for name, optim in settings.optims.items():
             made = build_optimizer(model, optim, samples, given[name], shares[name]) if name in shares else given[name]
             _check_usable(job, model, optim, made, ready_made=name not in shares)

@@ -14,7 +14,8 @@ from typing import Any
 
 import ipywidgets
 
-from ..control.run import Run, monitored
+from ..control.record import monitored
+from ..control.run import Run
 from ..store.curves import Curves
 from ..store.folder import Folder
 from ..store.logs import LogTail

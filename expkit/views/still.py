@@ -9,7 +9,8 @@ __all__ = ['draw', 'still_bundle', 'still_class']
 import base64
 import io
 
-from ..control.run import Run, monitored
+from ..control.record import monitored
+from ..control.run import Run
 from ..store.curves import Curves
 from ..store.folder import Folder
 from ..store.metrics import Rows

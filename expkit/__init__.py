@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from expkit.config.building import build as build
     from expkit.config.errors import ConfigError as ConfigError
     from expkit.config.loading import load_config as load_config
+    from expkit.control.comparing import compare as compare
     from expkit.control.errors import RunFailed as RunFailed
     from expkit.control.errors import RunStopped as RunStopped
     from expkit.control.launching import launch as launch
@@ -47,6 +48,7 @@ _HOMES = {
     "RunStopped": "control.errors",
     "Task": "train.task",
     "build": "config.building",
+    "compare": "control.comparing",
     "fit": "train.fitting",
     "launch": "control.launching",
     "load_config": "config.loading",

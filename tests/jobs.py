@@ -60,6 +60,11 @@ def fault(job):
             time.sleep(0.005)
         return
     path.unlink()
+    if kind == "await":  # until a request has been agreed on, which then acts right after this step
+        Path("holding").write_text(str(job.step))
+        while not job._rank.peers.orders.agreed:
+            time.sleep(0.005)
+        return
     if kind == "raise":
         raise RuntimeError("planted fault")
     os.kill(os.getpid(), getattr(signal, kind))
@@ -69,6 +74,16 @@ def plant(step, kind):
     Path("faults").mkdir(exist_ok=True)
     (path := Path("faults", str(step))).write_text(kind)
     return path
+
+
+def after(step, request):
+    """Make a request so that it acts after this step, for which `await` has been planted."""
+    deadline = time.monotonic() + 120
+    while not (Path("holding").exists() and Path("holding").read_text() == str(step)):
+        assert time.monotonic() < deadline, f"step {step} was never reached"
+        time.sleep(0.01)
+    Path("holding").unlink()
+    return request()
 
 
 def score(model):
@@ -95,6 +110,32 @@ def flat(job):
             opt.step()
             opt.zero_grad()
             sched.step()
+    return job.step
+
+
+def steered(job):
+    """The rate can be edited live. The handler is the obvious one, which knows nothing of the schedule."""
+    cfg = job.cfg
+    model = job.wrap(network(cfg.width))
+    opt = torch.optim.SGD(model.parameters(), lr=cfg.lr, momentum=cfg.momentum)
+    sched = torch.optim.lr_scheduler.ExponentialLR(opt, 0.9)
+    job.track(opt=opt, sched=sched)
+
+    def set_rate(lr):
+        opt.param_groups[0]["lr"] = lr
+        if lr > 1 and job.rank == job.world_size - 1:
+            raise ValueError("too fast")
+
+    job.on_change("lr", set_rate)
+    job.on_validate(lambda: {"val/loss": job.evaluate(score(model), Augmented(17), batch_size=4)["loss"]})
+    for x, y in job.batches(Augmented(), steps=cfg.steps, batch_size=cfg.batch):
+        fault(job)
+        loss = nn.functional.cross_entropy(model(x[:, : cfg.get("inputs", 6)]), y)
+        opt.zero_grad()
+        loss.backward()
+        job.log(loss=loss, lr=opt.param_groups[0]["lr"], samples=len(x))
+        opt.step()
+        sched.step()
     return job.step
 
 

@@ -89,6 +89,22 @@ def test_detach_save_and_stop():
     assert cli("stop", run.name).stdout == f"{run.name} stopped at step {run.last.step}\n"
 
 
+def test_steer_fork_plot_and_watch():
+    run = ek.open_run(cli("train", "c.yaml", "steps=1e9", "--detach").stdout.strip())
+    assert cli("pause", run.name).stdout == f"{run.name} paused at step {(step := run.step)}\n"
+    assert (
+        cli("set", run.name, "--lr", "2", f"steps={step + 30}").stdout == f"The new values hold from step {step + 1}.\n"
+    )
+    assert "no validation" in cli("validate", run.name, check=False).stderr
+    cli("resume", run.name)
+    assert "⠀" in (out := cli("watch", run.name).stdout) and f"finished at step {step + 30}" in out
+    assert "finished at step 9" in cli("fork", run.name, "lr=3", "steps=9", "--step", "1", "--dir", "other").stdout
+    assert list(ek.open_run("other").metrics()["loss"][[1, 3]]) == [1, 1]
+    cli("plot", run.name, "other", "--log", "--smooth", "0.5", "-o", "both.png")
+    assert Path("both.png").read_bytes().startswith(b"\x89PNG")
+    assert "There are: loss" in cli("plot", "other", "--metric", "los", check=False).stderr
+
+
 def test_requeued_command_undoes_no_edit():
     command = ["train", "c.yaml", "lr=2", "steps=1e9", "--dir", "job", "--resume"]
     with subprocess.Popen([*EXPKIT, *command], env=plain_environment(), stdout=subprocess.DEVNULL) as first:

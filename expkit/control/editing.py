@@ -6,7 +6,6 @@
 __all__ = ['UnreadKeyWarning', 'edit']
 
 # %% ../../nbs/control/13_editing.ipynb #8fd81c35
-import warnings
 from collections.abc import Sequence
 
 from .asking import ask, require_live
@@ -20,19 +19,20 @@ class UnreadKeyWarning(UserWarning):
     """An edit was made to a key that the function has not looked at."""
 
 
-def edit(folder: Folder, overrides: Sequence[str], fn: Function | None, code: str, timeout: float | None) -> int:
-    """Returns the first step with the new values. If the edit is refused, the run trains on as it was."""
+def edit(
+    folder: Folder, overrides: Sequence[str], fn: Function | None, code: str, timeout: float | None
+) -> tuple[int, list[Warning]]:
+    """The first step with the new values, and what to warn of. If the edit is refused, the run trains on as it was."""
     require_live(folder, "edit", "Give the overrides to `resume`, or to `fork`.")
     journal, status = Journal(folder), read_status(folder)
     revision, first = Revision(journal, overrides, fn, code), max(status.step, status.replaying or 0) + 1
     change = requested(journal, first, revision.tree, revision.named) | revision.keep_code(journal)
     if not change:
-        return first
-    answer = ask(folder, "set", "edit", timeout, change=change)
-    for note in revision.notes:
-        warnings.warn(note, stacklevel=3)
+        return first, []
+    answer, remarks = (
+        ask(folder, "set", "edit", timeout, change=change),
+        list[Warning](map(UserWarning, revision.notes)),
+    )
     if unread := ", ".join(f"`{key}`" for key in answer.get("unread", ())):
-        warnings.warn(
-            f"The function has never read {unread}, so this edit may do nothing.", UnreadKeyWarning, stacklevel=3
-        )
-    return int(answer["step"])
+        remarks.append(UnreadKeyWarning(f"The function has never read {unread}, so this edit may do nothing."))
+    return int(answer["step"]), remarks

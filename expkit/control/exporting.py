@@ -15,7 +15,6 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -138,9 +137,9 @@ def _from_cells(folder: Folder, number: int, remarks: list[str]) -> tuple[list[s
         )
     return [*parts, _CELLS], name if answer["has_function"] else None, values if wrong else None
 
-# %% ../../nbs/control/21_exporting.ipynb #1a89c9bc
-def export_script(folder: Folder, target: Path) -> Path:
-    """Write the files into `target`, and return the script's path. No file there is replaced."""
+# %% ../../nbs/control/21_exporting.ipynb #c2fe2d35
+def export_script(folder: Folder, target: Path) -> tuple[Path, list[str]]:
+    """Write the files into `target`, and return the script's path and what to warn of. No file there is replaced."""
     journal, remarks = Journal(folder), list[str]()
     if not journal.attempts:
         raise RunError(f"{folder.path.name} has not started yet.")
@@ -177,6 +176,4 @@ def export_script(folder: Folder, target: Path) -> Path:
             (target / name).write_bytes(data)
     except OSError as error:
         raise RunError(f"Cannot write to {target}: {error.strerror}.") from None
-    for remark in remarks:
-        warnings.warn(remark, ExportWarning, stacklevel=3)
-    return target / script
+    return target / script, remarks

@@ -31,7 +31,7 @@ Function = Callable[..., Any]
 
 
 def show(thing: object) -> None:
-    """In a kernel, the view of a run, a list of runs or a sweep."""
+    """In a kernel, the view of a run, a list of runs, a sweep or a comparison."""
     if not hasattr(sys.modules["IPython"].get_ipython(), "kernel"):
         return print(repr(thing))
     from expkit.views.showing import show_view
@@ -84,9 +84,15 @@ class _Live(RunRecord):
 
     def set(self, *overrides: str, timeout: float | None = None) -> int:
         """Edit the config while the run trains, and return the first step that uses the new values."""
+        return self._edit(overrides, None, "saved", timeout)
+
+    def _edit(self, overrides: Sequence[str], fn: Function | None, code: str, timeout: float | None) -> int:
         from expkit.control.editing import edit
 
-        return edit(self._folder, overrides, None, "saved", timeout)
+        step, remarks = edit(self._folder, overrides, fn, code, timeout)
+        for remark in remarks:
+            warnings.warn(remark, stacklevel=3)
+        return step
 
 # %% ../../nbs/control/03_run.ipynb #61519167
 class Run(_Live):
@@ -97,11 +103,10 @@ class Run(_Live):
         return self._resume(overrides, fn, code, once=False)
 
     def _resume(self, overrides: Sequence[str], fn: Function | None, code: str, *, once: bool) -> Self:
-        from expkit.control.editing import edit
         from expkit.control.starting import start_again
 
         if self.status == "paused":
-            edit(self._folder, overrides, fn, code, None)
+            self._edit(overrides, fn, code, None)
             ask(self._folder, "resume", "resume", None)
             return self
         plan = start_again(self._folder, overrides, fn, code, once=once)
@@ -139,9 +144,12 @@ class Run(_Live):
 
     def export_script(self, folder: str | os.PathLike[str]) -> Path:
         """Write a `train.py` and a `config.yaml` that repeat the run without its notebook. Returns the script."""
-        from expkit.control.exporting import export_script
+        from expkit.control.exporting import ExportWarning, export_script
 
-        return export_script(self._folder, Path(folder))
+        script, remarks = export_script(self._folder, Path(folder).expanduser())
+        for remark in remarks:
+            warnings.warn(remark, ExportWarning, stacklevel=2)
+        return script
 
     def prune(self, keep: int = 1, *, dry_run: bool = False) -> "Freed":
         """Delete the checkpoints of a halted run, except the last `keep`, the best and the pinned."""

@@ -100,7 +100,7 @@ class Sweep:
         return f"<Sweep {self.name}: {', '.join(f'{states.count(state)} {state}' for state in dict.fromkeys(states))}>"
 
     def _ipython_display_(self) -> None:
-        show(self.runs)
+        show(self)
 
 
 def open_sweep(sweep: str | os.PathLike[str]) -> Sweep:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Draft']
 
-# %% ../../nbs/views/10_draft.ipynb #c9bc02bf
+# %% ../../nbs/views/10_draft.ipynb #157cc3c8
 import copy
 import shlex
 from pathlib import Path
@@ -19,6 +19,7 @@ from ..config.files import check_keys, read_sources, read_text
 from ..config.loading import files_of, load_config, remember_files
 from ..config.overrides import overrides_between, read_override
 from ..config.parse import dump_yaml, parse_yaml
+from ..config.reads import changed_keys, is_within
 from ..config.resolving import mentioned, peek, resolve, to_config
 from ..config.rewriting import rewrite, save_config
 from ..config.schema import Option
@@ -26,13 +27,18 @@ from ..config.tree import ABSENT, REQUIRED, Tree, differences, get, is_interpola
 from ..config.values import show_value
 from ..control.checking import check_config
 from ..control.detecting import fit_use
+from ..control.run import Run
+from ..store.folder import Folder
+from ..store.journal import Journal
 
 # %% ../../nbs/views/10_draft.ipynb #cf462dd2
 class Draft:
-    """The config is checked as a launch of `fn` would check it, with `launch_keys` merged in."""
+    """The config is checked as a launch of `fn` would check it, with `launch_keys` merged in. `cfg` may be a run."""
 
     def __init__(self, cfg: Any, *, fn: Any = None, launch_keys: Tree | None = None) -> None:
-        loaded = load_config(cfg)
+        self.run = cfg if isinstance(cfg, Run) else None
+        self.journal = Journal(Folder(cfg.dir)) if self.run else None
+        loaded = load_config(self.journal.config() if self.journal else cfg)
         self.original: Tree = plain(loaded)
         self.tree, self.files = copy.deepcopy(self.original), files_of(loaded)
         self.fn, self.launch_keys = fn, launch_keys or {}
@@ -111,6 +117,7 @@ class Draft:
 
     def check(self) -> None:
         """Fill `errors`, which block a launch, and `remarks`: what each interpolation comes to."""
+        self.live_keys = self.run.live_keys if self.run else []
         self.errors, self.remarks, cfg = {key: error for key, (_, error) in self.typed.items()}, dict[str, str](), None
         for key, value in leaves(self.tree):
             if value == REQUIRED:
@@ -128,7 +135,7 @@ class Draft:
                         self.errors.setdefault(key, error.cause)
         try:
             if not self.errors:
-                fit = fit_use(self.fn, self.tree)["fit"]
+                fit = (self.journal.use if self.journal else fit_use(self.fn, self.tree)).get("fit")
                 fit = None if fit == "alone" and not self._is_for_fit() else fit
                 check_config(merge(self.tree, self.launch_keys), {}, fit)
         except ConfigError as error:
@@ -140,8 +147,17 @@ class Draft:
     def _is_for_fit(self) -> bool:
         return is_for_fit(self.tree) and "model" in self.tree and bool(get(self.tree, "data.train", None))
 
+    def effect(self, key: str) -> str:
+        """For a run: `live` if an edit of the key is made in place, and `restarts` if it has been edited and is not."""
+        if not self.run or (not self.is_changed(key) and not is_within(key, self.live_keys)):
+            return ""
+        keys = [k for k in changed_keys(self.original, self.tree) if is_within(k, [key])] or [key]
+        return "live" if all(is_within(k, self.live_keys) for k in keys) else "restarts"
+
     def command(self) -> str:
-        """The command line that gives this config, from the files as they are on disk."""
+        """The command line that gives this config, from the files as they are on disk, or from the run."""
+        if self.run:
+            return shlex.join(["expkit", "set", self.run.name, *overrides_between(self.original, self.tree)])
         files = [path for path in self.files if path.is_file()]
         names = [str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path) for path in files]
         words = overrides_between(read_sources(*files) if files else self.original, merge(self.tree, self.launch_keys))

@@ -6,6 +6,7 @@
 __all__ = ['changes_table', 'ConfigEditor']
 
 # %% ../../nbs/views/14_editor.ipynb #98401547
+import shlex
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -14,38 +15,39 @@ import ipywidgets
 from omegaconf import DictConfig
 
 from ..config.errors import ConfigError
-from ..config.tree import ABSENT, differences
-from ..config.values import show_value
+from ..config.overrides import overrides_between
+from ..config.tree import differences, plain
+from ..control.comparing import compare
 from ..control.launching import launch
 from ..control.run import Run
+from ..control.sweeping import sweep
 from ..store.disk import RunError
+from .controls import set_and_report
 from .draft import Draft
 from .filebar import FileBar
 from .form import Form
-from .showing import dashboard_of
-from .style import STYLE, tag
-from .widgets import button, release, styled
+from .live import Actions
+from .panels import shown
+from .showing import view_of
+from .style import STYLE, table, tag
+from .widgets import button, release, row, styled
 
 # %% ../../nbs/views/14_editor.ipynb #79452f13
 def changes_table(draft: Draft) -> str:
     """Each key that differs from the original, with both values."""
-    rows = [
-        [key, *("(not set)" if value is ABSENT else show_value(value)[:120] for value in values)]
-        for key, *values in differences(draft.original, draft.tree)
-    ]
-    head = "".join(tag("th", title) for title in ("key", "was", "now"))
-    body = "".join(f"<tr>{''.join(tag('td', cell) for cell in row)}</tr>" for row in rows)
-    return f'<div class="ek-scroll"><table><tr>{head}</tr>{body}</table></div>' if rows else "Nothing has changed."
+    rows = [[key, *map(shown, values)] for key, *values in differences(draft.original, draft.tree)]
+    return table(["key", "was", "now"], rows) if rows else "Nothing has changed."
 
 # %% ../../nbs/views/14_editor.ipynb #66e8aa86
 class ConfigEditor(ipywidgets.VBox):  # type: ignore[misc]
     """A form for a config. `value` is the `DictConfig`, and raises `ConfigError` while a field cannot be read.
 
     The Launch button calls `ek.launch(self, fn, **options)`, shows the dashboard, and keeps the `Run` in `run`.
+    Opened on a run, the form marks the keys that act live, and its buttons edit that run or fork it.
     """
 
     def __init__(self, cfg: Any = None, fn: Callable[..., Any] | None = None, **options: Any) -> None:
-        self.run: Run | None = None
+        self.run: Run | None = cfg if isinstance(cfg, Run) else None
         self._fn, self._options, self._syncing = fn, options, False
         self._draft = self._make_draft({} if cfg is None else cfg)
         self._form = Form(self._draft, self._changed)
@@ -56,11 +58,21 @@ class ConfigEditor(ipywidgets.VBox):  # type: ignore[misc]
         pages = [self._form.widget, ipywidgets.VBox([self._yaml]), ipywidgets.VBox([self._changes, undo])]
         self._tabs = ipywidgets.Tab(pages, titles=["Form", "YAML", "Changes"])
         self._tabs.observe(lambda _: self._changed(False), "selected_index")
-        self._launch = button("Launch", self._on_launch, button_style="primary", icon="play")
-        files = FileBar(lambda: self._draft, self._load, lambda: self._changed(False))
-        footer = styled(ipywidgets.HBox([self._launch, self._errors]), "ek-wrap")
+        self._actions = Actions()
+        if self.run:
+            self._launch = self._actions.button("Apply", self._on_apply, button_style="primary")
+            head, more = (
+                ipywidgets.HTML(tag("span", self.run.name, "ek-title")),
+                [self._actions.button("Fork", self._on_fork)],
+            )
+        else:
+            self._launch = button("Launch", self._on_launch, button_style="primary", icon="play")
+            self._grid = styled(ipywidgets.Text(placeholder="A grid: key=a,b other=c,d"), "ek-words")
+            head = FileBar(lambda: self._draft, self._load, lambda: self._changed(False)).widget
+            more = [self._grid, self._actions.button("Sweep", self._on_sweep)]
+        footer = ipywidgets.VBox([row(self._launch, *more), self._errors, self._actions.message])
         style = ipywidgets.HTML(STYLE, layout={"display": "none"})
-        super().__init__([style, files.widget, self._tabs, footer, self._dashboard])
+        super().__init__([style, head, self._tabs, footer, self._dashboard])
         self.add_class("ek")
         self._changed(False)
 
@@ -72,9 +84,10 @@ class ConfigEditor(ipywidgets.VBox):  # type: ignore[misc]
         nproc = {"run": {"nproc": self._options["nproc"]}} if self._options.get("nproc") else {}
         return Draft(cfg, fn=self._fn, launch_keys=nproc)
 
-    def _load(self, path: Path) -> None:
-        self._draft = self._form.draft = self._make_draft(path)
-        self._form.opened.clear()
+    def _load(self, source: Path | Run) -> None:
+        self._draft = self._form.draft = self._make_draft(source)
+        if isinstance(source, Path):
+            self._form.opened.clear()
         self._changed(True)
 
     def _reset(self) -> None:
@@ -107,12 +120,32 @@ class ConfigEditor(ipywidgets.VBox):  # type: ignore[misc]
         except (ConfigError, RunError, TypeError) as error:
             self._errors.value = tag("div", error, "ek-error")
         else:
-            self._dashboard.children = [dashboard_of(self.run)]
+            self._show(self.run)
+
+    def _show(self, thing: Any) -> None:
+        old, self._dashboard.children = self._dashboard.children, [view_of(thing)]
+        release([view for view in old if view not in self._dashboard.children])
+
+    def _words(self) -> list[str]:
+        return overrides_between(self._draft.original, plain(self.value))
+
+    def _on_apply(self) -> object:
+        assert self.run
+        said = set_and_report(self.run, self._words())
+        self._load(self.run)
+        return said
+
+    def _on_fork(self) -> None:
+        assert self.run
+        self._show(compare(self.run, self.run.fork(*self._words())))
+
+    def _on_sweep(self) -> None:
+        grid = {key: values for key, _, values in (word.partition("=") for word in shlex.split(self._grid.value))}
+        options = {name: value for name, value in self._options.items() if name in ("nproc", "name", "overrides")}
+        self._show(sweep(self, self._fn, grid=grid, **options))
 
     def close(self) -> None:
         if hasattr(self, "_dashboard") and self.comm:
-            for dashboard in self._dashboard.children:
-                dashboard.close()
             release([self, self._form.spare])
 
     def __repr__(self) -> str:

@@ -62,7 +62,10 @@ class Field:
         inside = (text for at, text in (draft.errors | draft.remarks).items() if at.startswith(f"{key}."))
         error = next((text for at, text in draft.errors.items() if at == key or at.startswith(f"{key}.")), None)
         text = error or draft.remarks.get(key) or " ".join(inside) or self.option.help[:200].replace("`", "")
-        self.message.value = tag("span", text, "ek-quiet") if text else ""
+        badge = (
+            tag("span", effect, "ek-live" if effect == "live" else "ek-note") if (effect := draft.effect(key)) else ""
+        )
+        self.message.value = badge + (tag("span", text, "ek-quiet") if text else "")
         show(self.undo, changed := draft.is_changed(key))
         for name, on in (("ek-changed", changed), ("ek-invalid", error)):
             (self.widget.add_class if on else self.widget.remove_class)(name)

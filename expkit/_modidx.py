@@ -1970,6 +1970,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                 'expkit/views/toolbox.py'),
                                       'expkit.views.toolbox.Toolbox._label': ( 'views/toolbox.html#toolbox._label',
                                                                                'expkit/views/toolbox.py'),
+                                      'expkit.views.toolbox.Toolbox._open': ('views/toolbox.html#toolbox._open', 'expkit/views/toolbox.py'),
                                       'expkit.views.toolbox.Toolbox._show_board': ( 'views/toolbox.html#toolbox._show_board',
                                                                                     'expkit/views/toolbox.py')},
             'expkit.views.widgets': { 'expkit.views.widgets.button': ('views/widgets.html#button', 'expkit/views/widgets.py'),

@@ -10,8 +10,9 @@ import expkit as ek
 
 
 def last_step_drawn(output):
-    """Of the first curve in the browser's own model."""
-    return output.locator(".bqplot path.line").first.evaluate("path => +path.__data__.values.at(-1).x")
+    """Of the first chart's curves, in the browser's own model."""
+    lines = output.locator(".bqplot").first.locator("path.line")
+    return lines.evaluate_all("paths => Math.max(...paths.map(path => +path.__data__.values.at(-1)?.x || 0))")
 
 
 def test_edit_launch_watch_and_stop(project, configs):
@@ -32,7 +33,7 @@ def test_edit_launch_watch_and_stop(project, configs):
         expect(lab.run_cell(1)).to_contain_text("busy")
         step = run.step
         until(lambda: last_step_drawn(output) > step + 100)
-        expect(output.locator("td.ek-best").last).to_contain_text("best")
+        expect(output.locator(".ek-best").last).to_contain_text("best")
         expect(output).to_contain_text("steps/s")
         Path("free").touch()
 
@@ -44,6 +45,92 @@ def test_edit_launch_watch_and_stop(project, configs):
         until(lambda: last_step_drawn(output) == run.step)
         output.get_by_role("button", name="Resume").click()
         expect(output.locator(".ek-state")).to_have_text("running")
+
+
+STEERING = [
+    "import expkit as ek, threading\nfrom expkit.examples.digits import Mlp",
+    "run = ek.launch('configs/digits.yaml', nproc=2, overrides=['train.steps=1e7'])\nrun",
+    "model = Mlp(128)\nrun = ek.runs()[0]\nrun",
+    "ek.compare(ek.runs())",
+    "ek.runs()",
+    "ek.ConfigEditor(run)",
+    "print('views:', sum(thread.name == 'expkit-view' for thread in threading.enumerate()))",
+]
+
+
+def click_chart(output, fraction):
+    (chart := output.locator(".bqplot").first).scroll_into_view_if_needed()
+    chart.locator(".bar").nth(int(160 * fraction)).click()
+
+
+def test_steer_restart_the_kernel_fork_and_compare(project, configs):
+    with open_lab(project, STEERING, size=(1200, 2600)) as lab:
+        lab.run_cell(0)
+        live = lab.run_cell(1).locator(".ek").first
+        expect(live).to_contain_text("Without a restart: optim.lr")
+        (run,) = ek.runs()
+        until(lambda: run.step > 150)
+        live.get_by_placeholder("key=value").fill("optim.lr=1e-2")
+        live.get_by_role("button", name="Set", exact=True).click()
+        expect(live).to_contain_text("The new values hold from step")
+        (edit,) = run.edits
+        expect(live.locator(".bqplot").first.locator("text.label")).to_have_text("lr")
+        assert edit.new == 1e-2 and run.logs(0).count("Starting at step") == 1
+
+        lab.restart_kernel()
+        lab.run_cell(0)
+        live = lab.run_cell(2).locator(".ek").first
+        expect(live).to_contain_text("Resources")
+        live.get_by_role("button", name="Pause").click()
+        expect(live.locator(".ek-state").first).to_have_text("paused")
+        until(lambda: last_step_drawn(live) == run.step)
+        click_chart(live, 0.1)
+        expect(live).to_contain_text("Reaching step")
+        step = int(live.get_by_label("at step").input_value())
+        assert 0.08 < step / run.step < 0.12
+        expect(live.locator(".ek-readout").first).to_contain_text(
+            f"{run.metrics()['train/loss'][step]:.5g} at step {step:,}"
+        )
+        live.get_by_placeholder("key=value").fill(f"optim.lr=1e-4 train.steps={step + 50}")
+        live.get_by_role("button", name="Fork", exact=True).click()
+        expect(live.locator(".ek .ek-finished")).to_be_visible()
+        fork = ek.runs()[1]
+        assert fork.parent == (run.name, step) and fork.config.optim.lr == 1e-4
+        assert fork.metrics()["train/loss"].loc[: step + 1].equals(run.metrics()["train/loss"].loc[: step + 1])
+
+        live.get_by_label("Load into").select_option("model")
+        live.get_by_role("button", name="load", exact=True).first.click()
+        expect(live).to_contain_text(f"`model` has the weights of step {run.step}")
+        live.get_by_role("button", name="pin", exact=True).first.click()
+        until(lambda: run.last.pinned)
+
+        both = lab.run_cell(3).locator(".ek").first
+        expect(both.locator("table")).to_contain_text("optim.lr")
+        expect(both.locator(".ek-chart").first).to_contain_text(fork.name)
+        both.get_by_label("Log scale").check()
+        both.get_by_role("button", name="Zoom").click()
+        box = both.locator(".bqplot .selector").first.bounding_box()
+        lab.drag((box["x"] + box["width"] * 0.2, box["y"] + 50), (box["x"] + box["width"] * 0.5, box["y"] + 50))
+        until(lambda: 0.4 * run.step < last_step_drawn(both) < 0.6 * run.step)
+
+        table = lab.run_cell(4).locator(".ek").first
+        expect(table.locator("tr")).to_have_count(3)
+        table.get_by_placeholder("Filter").fill("optim.lr<0.001")
+        expect(table.locator("tr").nth(1)).to_contain_text(f"{run.name}@{step}")
+        expect(table.locator("tr")).to_have_count(2)
+
+        editor = lab.run_cell(5)
+        expect(editor.locator(".ek-field", has=lab.page.get_by_label("lr", exact=True))).to_contain_text("live")
+        editor.get_by_label("dropout").fill("0.3")
+        expect(editor.locator(".ek-changed")).to_contain_text("restarts")
+        editor.get_by_role("button", name="Apply").click()
+        expect(editor).to_contain_text(f"hold from step {run.step + 1:,}")
+        assert (run.config.model.dropout, run.status) == (0.3, "paused")
+
+        # A cell that is run again replaces its view, and a closed dashboard takes the comparison inside it along.
+        expect(lab.run_cell(4).locator(".ek").first.get_by_placeholder("Filter")).to_have_value("")
+        live.get_by_role("button", name="close").first.click()
+        expect(lab.run_cell(6)).to_contain_text("views: 2")
 
 
 FAILING = """

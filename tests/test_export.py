@@ -110,9 +110,8 @@ run.export_script("out")
 
 
 def test_sweep_outlives_its_kernel(kernel):
-    kernel.run(
-        "noise = 0.0\ns = ek.sweep({'lr': 0.1, 'momentum': 0, 'steps': 3}, lambda job: fit_squares(job, 2), grid={'lr': [0.1, 0.2, 0.3]}, parallel=1)"
-    )
+    kernel.run("noise, cfg = 0.0, {'lr': 0.1, 'momentum': 0, 'steps': 3}")
+    kernel.run("s = ek.sweep(cfg, lambda job: fit_squares(job, 2), grid={'lr': [0.1, 0.2, 0.3]}, parallel=1)")
     sweep = ek.open_sweep(kernel.run("print(s.name)").strip())
     kernel.close()
     assert [(run.status, run.step) for run in sweep.wait()] == [("finished", 3)] * 3

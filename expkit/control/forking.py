@@ -57,7 +57,8 @@ def check_step(folder: Folder, step: Any) -> int:
     saved = [c.step for c in list_checkpoints(folder) if c.resumable]
     with contextlib.suppress(TimeoutError):  # the status may be a moment behind the curves
         until(lambda: read_status(folder).step >= step or None, 1 if status.state in LIVE else 0, None)
-    if not 0 <= (step := operator.index(step)) <= (last := max([read_status(folder).step, *saved])):
+    step, last = operator.index(step), max([read_status(folder).step, *saved])
+    if not 0 <= step <= last:
         raise RunError(f"{folder.path.name} has the steps 0 to {last}, and no step {step}.")
     if (rest := step % status.stride) and step not in saved:
         near = f"{step - rest}" + f" or {step - rest + status.stride}" * (step - rest + status.stride <= last)

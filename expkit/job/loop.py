@@ -108,9 +108,9 @@ class Loop:
         if self.position.step >= length[0] or self.position.epoch >= length[1]:
             where = f"step {self.position.step}, in epoch {self.position.epoch + 1}"
             raise ValueError(f"The run is at {where}, so this length leaves it no step to take. Stop it instead.")
-        (self.max_steps, self.max_epochs), self.resized = length, True
-        if self.batches:
+        if self.batches and length != (self.max_steps, self.max_epochs):
             report_plan(self.rank, self.batches.feed, *length)
+        (self.max_steps, self.max_epochs), self.resized = length, True
 
     def check_may_iterate(self, batches: Batches | None = None) -> None:
         """Enforce the rule of one loop."""

@@ -82,8 +82,9 @@ def load_function(folder: Folder, number: int, entry: str | None, seed_again: Ca
         return find_target(f"{where}:{name}", "run.entry")
     if (stem := Path(where).stem) in sys.modules:
         raise ConfigError(f"{where} has the name of the module `{stem}`. Rename the file.", "run.entry")
-    if getattr(module := importlib.import_module(stem), "__cells__", False):
+    module, function = importlib.import_module(stem), find_target(f"{stem}:{name}", "run.entry")
+    if getattr(module, "__cells__", False):
         # An exported script. Its statements stand for cells, which had run before the ranks were seeded.
         vars(sys.modules["__main__"]).update({k: v for k, v in vars(module).items() if not k.startswith("__")})
         seed_again()
-    return find_target(f"{stem}:{name}", "run.entry")
+    return function

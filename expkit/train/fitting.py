@@ -23,18 +23,18 @@ from .trainer import Trainer
 
 # %% ../../nbs/train/16_fitting.ipynb #7a57a9d3
 def _loop(job: Job, trainer: Trainer) -> None:
-    train = trainer.train
-    for _ in job.epochs(train.epochs, steps=train.steps):
-        if train.val_first and job.step == 0:
+    """An edit replaces `trainer.train`, so it is read afresh each time."""
+    for _ in job.epochs(trainer.train.epochs, steps=trainer.train.steps):
+        if trainer.train.val_first and job.step == 0:
             trainer.validate(regular=False)
         trainer.speed.waiting()
         for batches in trainer.batches:
             trainer.step(batches)
-            if train.val_every and job.due(train.val_every):
+            if trainer.train.val_every and job.due(trainer.train.val_every):
                 trainer.validate()
             trainer.speed.waiting()
         trainer.end_epoch()
-    if train.val_every:  # a finish that is agreed on after an epoch's body has had no last validation yet
+    if trainer.train.val_every:  # a finish that is agreed on after an epoch's body has had no last validation yet
         trainer.validate(regular=False)
 
 # %% ../../nbs/train/16_fitting.ipynb #72fbc3e7

@@ -53,7 +53,7 @@ class Overlay:
 
     def __init__(self, x: Any, hover: Callable[[float], None], click: Callable[[float], None]) -> None:
         scales = {"x": x, "y": bqplot.LinearScale(min=0, max=1)}
-        self.bad = bqplot.Scatter(scales=scales, marker="cross", colors=["#ef4444"], default_size=30, rotation=[45])
+        self.bad = bqplot.Scatter(scales=scales, marker="cross", colors=["#ef4444"], default_size=30)
         self.edits = bqplot.Lines(scales=scales, colors=["#9ca3af"], line_style="dashed", stroke_width=1)
         self.labels = bqplot.Label(scales=scales, colors=["#9ca3af"], default_size=11, font_weight="normal", x_offset=3)
         self.picked = bqplot.Lines(scales=scales, colors=["#a855f7"], stroke_width=1.5)
@@ -68,7 +68,7 @@ class Overlay:
         _assign(self.bad, x=bad, y=np.full(len(bad), 0.98))
         for mark, places in ((self.edits, list(edits)), (self.picked, [] if picked is None else [picked])):
             _assign(mark, x=np.repeat(np.array(places, float), 3), y=np.tile([0, 1, np.nan], len(places)))
-        heights = 0.9 - 0.08 * (np.arange(len(edits)) % 3)
+        heights = 0.04 + 0.08 * (np.arange(len(edits)) % 3)
         _assign(
             self.labels,
             x=np.array(list(edits), float),
@@ -160,7 +160,7 @@ class Chart:
         self.overlay.update(traces, picked)
         self.figure.marks = [*(line for pair in self.lines.values() for line in pair[::-1]), *self.overlay.marks]
         heading = tag("b", title) + " &nbsp; " if traces[0].curve.name not in curves else ""
-        self.legend.value = heading + " &nbsp; ".join(_entry(label, trace) for label, trace in kept.items())
+        self.legend.value = heading + "".join(f'<span class="ek-entry">{_entry(*pair)}</span>' for pair in kept.items())
         for line in (line for pair in gone for line in pair):
             line.close()
 
@@ -170,7 +170,7 @@ def _dot(index: int) -> str:
 
 
 def _entry(label: str, trace: Trace) -> str:
-    bad = " " + tag("span", "× not finite", "ek-bad ek-quiet") if len(trace.bad) else ""
+    bad = " " + tag("span", "✚ not finite", "ek-bad ek-quiet") if len(trace.bad) else ""
     return (
         f"{_dot(trace.curve.colour)} {tag('span', label)} " + tag("b", f"{trace.curve.points['value'][-1]:.4g}") + bad
     )

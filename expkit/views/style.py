@@ -59,7 +59,9 @@ STYLE = """<style>
 .ek-rows .widget-button, .ek-rows .widget-html { height: 22px; line-height: 22px; margin: 0 2px; }
 .ek-rows span { display: inline-block; min-width: 72px; font-variant-numeric: tabular-nums; }
 .ek-chart .bar { opacity: 0 !important; cursor: crosshair; } .ek-chart .bar:hover { opacity: 0.35 !important; }
+.ek-chart .zeroLine { display: none; } .ek-entry { display: inline-block; margin-right: 12px; }
 .ek-readout { min-height: 20px; }
+.ek .ek { border: 1px solid var(--jp-border-color2); padding: 6px; margin-bottom: 6px; }
 .ek-live { color: var(--jp-success-color1); font-size: 12px; font-weight: 600; margin-right: 8px; }
 .ek iframe { width: 100%; height: 600px; border: 1px solid var(--jp-border-color2); }
 .ek a { color: var(--jp-content-link-color); }

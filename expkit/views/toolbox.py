@@ -68,7 +68,7 @@ class Toolbox:
             Board(run.dir / "tensorboard"),
             ipywidgets.HTML(),
         )
-        texts = {"Tags, with commas between": ", ".join(run.tags), "A note": run.note, "A folder": f"export/{run.name}"}
+        texts = {"Tags, with commas between": "", "A note": "", "A folder": f"export/{run.name}"}
         self.tags, self.note, self.folder = (
             styled(ipywidgets.Text(value, placeholder=hint, tooltip=hint), "ek-words") for hint, value in texts.items()
         )
@@ -84,9 +84,13 @@ class Toolbox:
             [row(self.tags, self.note, label), row(self.folder, export, *rest)], layout={"display": "none"}
         )
         more = ipywidgets.ToggleButton(description="More", icon="ellipsis-h")
-        more.observe(lambda change: show(self.body, change.new), "value")
+        more.observe(lambda change: self._open(change.new), "value")
         self.buttons = [self.actions.button("TensorBoard", self._show_board), more]
         self.widget = ipywidgets.VBox([self.body, self.actions.message, self.frame])
+
+    def _open(self, opened: bool) -> None:
+        self.tags.value, self.note.value = ", ".join(self.run.tags), self.run.note
+        show(self.body, opened)
 
     def _label(self) -> str:
         self.run.tags, self.run.note = [word.strip() for word in self.tags.value.split(",")], self.note.value

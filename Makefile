@@ -8,7 +8,7 @@ PYTEST_ARGS ?=
 $(VENV)/.ready: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "expkit needs Python 3.11 or later: make PYTHON=...")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet torch==2.13.0 --editable '.[lab,dev]'
+	$(BIN)/pip install --quiet torch==2.13.0 --editable '.[lab,slurm,wandb,dev]'
 	touch $@
 
 # CPU ranks, so that two of them work with any number of GPUs.

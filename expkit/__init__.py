@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from expkit.control.comparing import compare as compare
     from expkit.control.errors import RunFailed as RunFailed
     from expkit.control.errors import RunStopped as RunStopped
+    from expkit.control.executing import exec as exec
     from expkit.control.launching import launch as launch
     from expkit.control.listing import open_run as open_run
     from expkit.control.listing import runs as runs
@@ -49,6 +50,7 @@ _HOMES = {
     "Task": "train.task",
     "build": "config.building",
     "compare": "control.comparing",
+    "exec": "control.executing",
     "fit": "train.fitting",
     "launch": "control.launching",
     "load_config": "config.loading",

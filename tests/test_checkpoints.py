@@ -31,7 +31,7 @@ def scored(job):
 @pytest.mark.parametrize(
     ("rules", "kept", "best"),
     [
-        ({}, [2, 4, 12], 4),
+        ({}, [1, 2, 4, 12], 4),
         ({"every": 1, "keep": 2}, [4, 11, 12], 4),
         ({"keep": 1, "keep_best": 3}, [2, 4, 6, 12], 4),
         ({"every": 1, "keep": 1, "keep_every": 5, "mode": "max"}, [5, 9, 10, 12], 9),

@@ -13,7 +13,7 @@ from typing import Annotated, Any
 
 import typer
 
-from .training import Detach, Nproc, Overrides, RunName, see_through, split_words
+from .training import Detach, Nproc, Overrides, RunName, SlurmOptions, see_through, slurm_options, split_words
 from ..config.loading import load_config
 from ..control.listing import open_run
 from ..control.summary import progress
@@ -30,12 +30,15 @@ def fork(
     nproc: Nproc = None,
     code: Annotated[str, typer.Option(help="`saved`, or `current` for the code as it is on disk now.")] = "saved",
     detach: Detach = False,
+    slurm: SlurmOptions = None,
 ) -> None:
     """Start a new run from any step of another, and follow it."""
     if code not in ("saved", "current"):
         raise typer.BadParameter("--code is `saved` or `current`.")
     parent, words = open_run(run), [*(overrides or []), *[f"run.nproc={nproc}"] * bool(nproc)]
-    see_through(lambda: parent.fork(*words, step=step, dir=dir, code=code), None, detach=detach)
+    see_through(
+        lambda: parent.fork(*words, step=step, dir=dir, code=code, slurm=slurm_options(slurm)), None, detach=detach
+    )
 
 
 def reproduce(

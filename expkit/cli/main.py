@@ -6,6 +6,7 @@
 __all__ = ['make_app', 'main', 'run_script']
 
 # %% ../../nbs/cli/04_main.ipynb #a57b2fe3
+import re
 import sys
 import warnings
 from pathlib import Path
@@ -13,7 +14,7 @@ from typing import Any
 
 import typer
 
-from . import acting, branching, looking, tidying, training
+from . import acting, branching, looking, submitting, tidying, training
 from ..config.errors import ConfigError
 from ..store.disk import RunError
 
@@ -23,9 +24,15 @@ def make_app() -> typer.Typer:
     app = typer.Typer(help="Train, watch and resume PyTorch runs.", no_args_is_help=True, add_completion=False)
     app.pretty_exceptions_enable = False
     with_overrides: dict[str, Any] = {"train": training.train, "resume": training.resume, "set": acting.edit}
-    with_overrides |= {"fork": branching.fork, "sweep": branching.sweep, "eval": acting.evaluate}
+    with_overrides |= {
+        "submit": submitting.submit,
+        "fork": branching.fork,
+        "sweep": branching.sweep,
+        "eval": acting.evaluate,
+    }
     for name, command in with_overrides.items():
         app.command(name, context_settings={"ignore_unknown_options": True})(command)
+    app.command("exec", context_settings={"allow_interspersed_args": False})(submitting.execute)
     for plain in (
         *(looking.ls, looking.watch, looking.logs, looking.plot, branching.reproduce),
         *(acting.save, acting.validate, acting.pause, acting.stop),
@@ -41,8 +48,11 @@ def make_app() -> typer.Typer:
 def main(arguments: list[str] | None = None) -> None:
     """The program."""
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
+    words = sys.argv[1:] if arguments is None else arguments
+    if words and re.fullmatch(r"--local[-_]rank=\d+", words[0]):  # torch.distributed.launch puts it first
+        words = [*words[1:], words[0]]
     try:
-        make_app()(arguments, prog_name="expkit")
+        make_app()(words, prog_name="expkit")
     except (ConfigError, RunError) as error:
         sys.exit(f"Error: {error}")
 

@@ -17,7 +17,8 @@ from .errors import halt_error
 from ..store.commands import send, take_reply
 from ..store.disk import RunError
 from ..store.folder import Folder
-from ..store.status import HALTED, Status, claim, read_status, stored_status, write_status
+from ..store.slurm import slurm
+from ..store.status import HALTED, Status, claim, is_parked, read_status, stored_status, write_status
 
 # %% ../../nbs/control/11_asking.ipynb #b862f403
 Found = TypeVar("Found")
@@ -42,8 +43,8 @@ def await_reply(folder: Folder, ticket: str, timeout: float | None = None, *, un
     """The answer. If the run halts first, or gets into the state `unless`, it has `ended` with that state."""
 
     def look() -> dict[str, Any] | None:
-        state = read_status(folder).state
-        return take_reply(folder, ticket) or ({"ended": state} if state in (*HALTED, unless) else None)
+        ended = (status := read_status(folder)).state in (*HALTED, unless) or is_parked(status)
+        return take_reply(folder, ticket) or ({"ended": status.state} if ended else None)
 
     return until(look, timeout, folder.path.name)
 
@@ -59,20 +60,22 @@ def ask(folder: Folder, action: str, doing: str, timeout: float | None, **detail
     answer = await_reply(folder, send(folder, action, **details), timeout)
     if answer.get("ended") in ("failed", "lost"):
         raise halt_error(folder.path.name, read_status(folder))
-    if why := f"It has {answer['ended']} meanwhile." if "ended" in answer else answer.get("error"):
+    if why := f"It is {answer['ended']} by now." if "ended" in answer else answer.get("error"):
         raise RunError(f"Cannot {doing} {folder.path.name}. {why}")
     return answer
 
 # %% ../../nbs/control/11_asking.ipynb #609ba579
 def ask_to_stop(folder: Folder, *, force: bool = False) -> None:
     """Returns at once."""
-    while (status := read_status(folder)).state == "queued" and status.queue:
+    while is_parked(status := read_status(folder)):
         if not os.access(folder.path, os.W_OK):
             raise RunError(f"Cannot write to {folder.path}.")
-        with contextlib.suppress(RunError):  # the sweep is just starting it
+        with contextlib.suppress(RunError):  # the sweep or the job is just starting it
             lock = claim(folder)
-            if (status := stored_status(folder)).state == "queued" and status.queue:
+            if (status := stored_status(folder)).state not in HALTED and (status.queue or status.job):
                 write_status(folder, dataclasses.replace(status, state="stopped", queue=None, waiting=None))
+                if status.job:  # if this fails, the job will start, find the run stopped, and end
+                    slurm("scancel", "--", status.job)
             os.close(lock)
     if status.state not in HALTED:
         send(folder, "stop", **({"patience": 0} if force else {}))

@@ -22,7 +22,7 @@ from ..config.project import find_weights
 from ..config.resolving import resolve, with_pins
 from ..config.run_settings import RunSettings, run_settings
 from ..config.tree import Tree, get, leaves, plain
-from ..launcher.devices import place
+from ..launcher.devices import Placer, place
 from ..launcher.entry import entry_file
 
 # %% ../../nbs/control/01_checking.ipynb #4773d6d1
@@ -53,7 +53,7 @@ def _check_validation(settings: FitSettings, *, may_have_data: bool) -> None:
         raise ConfigError(f"is missing, but `{keys[0]}` needs validation.", "data.val")
 
 
-def check_config(tree: Tree, pins: Tree, fit: str | None) -> RunSettings:
+def check_config(tree: Tree, pins: Tree, fit: str | None, place: Placer = place) -> RunSettings:
     """Raise `ConfigError` unless this config can start on this machine."""
     tree = with_pins(tree, pins)
     for key, value in leaves(tree):
@@ -68,6 +68,8 @@ def check_config(tree: Tree, pins: Tree, fit: str | None) -> RunSettings:
             raise ConfigError("is missing. Without a function, `ek.fit` builds the model from the config.", "model")
         data = (found := fit_settings(sections, strict=fit == "alone")).data
         _check_validation(found, may_have_data=fit != "alone")
+        if settings.strategy == "fsdp" and found.train.compile not in (False, None):
+            raise ConfigError("`fsdp` does not go with `train.compile`.", "run.strategy")
         if fit == "alone" and not (data.train or data.module):
             raise ConfigError("is missing. Without a function, `ek.fit` builds the data from the config.", "data.train")
         if data.batch_size and data.batch_size % world_size and get(tree, "data.max_tokens", None) is None:
@@ -119,9 +121,9 @@ def check_references(tree: Tree, fit: str, given: list[str], *, new: bool) -> No
             raise ConfigError(f"there is no file or run `{init.path}`.", "train.init.path")
 
 # %% ../../nbs/control/01_checking.ipynb #ee1fa8f0
-def check_start(tree: Tree, pins: Tree, use: dict[str, Any], *, new: bool) -> RunSettings:
+def check_start(tree: Tree, pins: Tree, use: dict[str, Any], *, new: bool, place: Placer = place) -> RunSettings:
     """All checks."""
-    settings = check_config(tree, pins, fit := use.get("fit"))
+    settings = check_config(tree, pins, fit := use.get("fit"), place)
     if fit:
         check_references(with_pins(tree, pins), fit, use.get("given", ["optim"] * (fit == "called")), new=new)
     return settings

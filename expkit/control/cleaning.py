@@ -18,6 +18,7 @@ from .summary import file_size
 from ..store.checkpoints import Checkpoint, latest_sound
 from ..store.disk import RunError, size_under
 from ..store.folder import Folder
+from ..store.foreign import ScriptFile
 from ..store.publishing import recover, remove
 from ..store.space import delete_run, has_pins, set_aside, size_of_run
 from ..store.status import LIVE, claim, read_status
@@ -53,7 +54,7 @@ def _while_halted(folder: Folder, dry_run: bool) -> Iterator[None]:
 
 
 def _free(folder: Folder, checkpoints: list[Checkpoint], dry_run: bool, remark: str = "") -> Freed:
-    paths = [*(c.path for c in checkpoints if not c.pinned), *set_aside(folder)]
+    paths = [*(c.path for c in checkpoints if not c.pinned and not isinstance(c, ScriptFile)), *set_aside(folder)]
     freed = Freed(paths, sum(map(size_under, paths)), dry_run, remark)
     for path in () if dry_run else paths:
         remove(path) if path.name.startswith("step-") else shutil.rmtree(path)
@@ -82,6 +83,8 @@ def remove_run(run: RunRecord, *, dry_run: bool) -> Freed:
 def delete_checkpoint(run: RunRecord, checkpoint: Checkpoint) -> None:
     """One checkpoint, also of a live run."""
     resumable = [c for c in run.checkpoints if c.resumable]
+    if isinstance(checkpoint, ScriptFile):
+        raise RunError(f"{checkpoint.path} is the script's own file, which expkit never deletes.")
     if checkpoint.pinned:
         raise RunError(f"The checkpoint of step {checkpoint.step} is pinned. Unpin it first.")
     if run.status in LIVE and [checkpoint] == resumable[-1:]:

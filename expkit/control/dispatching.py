@@ -14,7 +14,8 @@ import time
 import traceback
 from pathlib import Path
 
-from .starting import begin_attempt, owning
+from .sites import Site
+from .starting import owning
 from ..launcher.planning import plan_next
 from ..launcher.warm import hand_over
 from ..store.disk import RunError, read_json
@@ -39,7 +40,7 @@ def _start(folder: Folder) -> None:
     with contextlib.suppress(RunError), owning(folder) as lock:  # it is being stopped or deleted
         try:
             if is_waiting(folder):
-                begin_attempt(plan_next(folder), lock, functools.partial(hand_over, many=True))
+                Site(functools.partial(hand_over, many=True)).begin(plan_next(folder), lock)
         except Exception as error:
             failure = {
                 "rank": None,

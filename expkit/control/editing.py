@@ -6,9 +6,12 @@
 __all__ = ['UnreadKeyWarning', 'edit']
 
 # %% ../../nbs/control/13_editing.ipynb #8fd81c35
+import socket
 from collections.abc import Sequence
 
+from ..config.errors import ConfigError
 from .asking import ask, require_live
+from .sites import HERE, Elsewhere
 from .starting import Function, Revision
 from ..store.folder import Folder
 from ..store.journal import Journal, requested
@@ -25,7 +28,13 @@ def edit(
     """The first step with the new values, and what to warn of. If the edit is refused, the run trains on as it was."""
     require_live(folder, "edit", "Give the overrides to `resume`, or to `fork`.")
     journal, status = Journal(folder), read_status(folder)
-    revision, first = Revision(journal, overrides, fn, code), max(status.step, status.replaying or 0) + 1
+    latest = next(reversed(journal.attempts), {})
+    site = Elsewhere(latest.get("ranks", 1)) if "launcher" in latest or status.host != socket.gethostname() else HERE
+    revision, first = Revision(journal, overrides, fn, code, site), max(status.step, status.replaying or 0) + 1
+    if "launcher" in latest and revision.settings.nproc not in (None, latest["ranks"]):
+        raise ConfigError(
+            f"{latest['launcher']} has started the ranks. Stop the run, and resume it on more or fewer.", "run.nproc"
+        )
     change = requested(journal, first, revision.tree, revision.named) | revision.keep_code(journal)
     if not change:
         return first, []

@@ -16,7 +16,8 @@ from ..config.overrides import apply_overrides
 from ..config.parse import dump_yaml
 from ..config.resolving import pin
 from .run import Run
-from .starting import begin_attempt, owning
+from .sites import HERE
+from .starting import owning
 from ..launcher.planning import plan_next
 from ..store.checkpoints import Checkpoint
 from ..store.code import SavedCode
@@ -37,7 +38,8 @@ def pick_checkpoint(run: Run, which: str | None) -> Checkpoint:
 
 def evaluate_checkpoint(run: Run, checkpoint: Checkpoint, overrides: Iterable[str] = ()) -> dict[str, float]:
     """The validation results. The run itself is not touched."""
-    journal = Journal(source := Folder(run.dir))
+    if "script" in (journal := Journal(source := Folder(run.dir))).info:
+        raise RunError(f"{run.name} is a script that `exec` started, so expkit does not know how to evaluate it.")
     tree = apply_overrides(journal.config(checkpoint.step), [*overrides, "run.tensorboard=false", "run.max_restarts=0"])
     with tempfile.TemporaryDirectory(prefix="expkit-eval-") as path:
         (folder := Folder(Path(path, f"eval-{run.name}"))).path.mkdir()
@@ -45,7 +47,7 @@ def evaluate_checkpoint(run: Run, checkpoint: Checkpoint, overrides: Iterable[st
         with owning(folder) as lock:
             pins = pin(tree, journal.pins())
             folder.write_info(name="eval", config=dump_yaml(tree), pins=pins, evaluate=os.fspath(checkpoint.path))
-            begin_attempt(plan_next(folder), lock)
+            HERE.begin(plan_next(folder), lock)
         if (scratch := Run(folder.path)).status == "queued":
             warnings.warn(
                 f"Waiting, since {read_status(folder).waiting}. `run.share=true` starts at once.", stacklevel=2

@@ -141,6 +141,8 @@ def _from_cells(folder: Folder, number: int, remarks: list[str]) -> tuple[list[s
 def export_script(folder: Folder, target: Path) -> tuple[Path, list[str]]:
     """Write the files into `target`, and return the script's path and what to warn of. No file there is replaced."""
     journal, remarks = Journal(folder), list[str]()
+    if "script" in journal.info:
+        raise RunError(f"{folder.path.name} is a script already: {journal.info['script']['path']}.")
     if not journal.attempts:
         raise RunError(f"{folder.path.name} has not started yet.")
     code, tree = SavedCode(folder, journal.code), exported_config(journal)

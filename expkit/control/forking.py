@@ -14,7 +14,8 @@ from typing import Any
 from ..config.parse import dump_yaml
 from .asking import await_reply, halted, until
 from .record import monitored
-from .starting import Function, Revision, begin_attempt, making_run
+from .sites import Site
+from .starting import Function, Revision, making_run
 from .summary import duration
 from ..launcher.planning import plan_next, plan_probe
 from ..store.checkpoints import Checkpoint, checkpoint_path, find_damage, list_checkpoints, open_checkpoint, ranked
@@ -99,10 +100,12 @@ def _copy_checkpoints(journal: Journal, folder: Folder, step: int) -> int:
     return start.step if start else 0
 
 # %% ../../nbs/control/14_forking.ipynb #33ccb5fb
-def fork(parent: Folder, overrides: Sequence[str], step: Any, dir: Any, fn: Function | None, code: str) -> Folder:
+def fork(
+    parent: Folder, overrides: Sequence[str], step: Any, dir: Any, fn: Function | None, code: str, site: Site
+) -> Folder:
     """Start the fork, and return once its changes are known to fit, or it is queued."""
     step, journal = check_step(parent, step), Journal(parent)
-    revision, info = Revision(journal, overrides, fn, code, step), journal.info
+    revision, info = Revision(journal, [*overrides, *site.overrides(journal, step)], fn, code, site, step), journal.info
     name = revision.settings.name if "run.name" in revision.named else f"{info['name'].removesuffix('-fork')}-fork"
     attempts = sum("attempt" in entry for entry in journal.until(step))
     origin = {"id": info["id"], "name": parent.path.name, "step": step, "attempts": attempts}
@@ -110,18 +113,18 @@ def fork(parent: Folder, overrides: Sequence[str], step: Any, dir: Any, fn: Func
         start, own = _copy_checkpoints(journal, folder, step), Journal(folder)
         change = requested(own, step + 1, revision.tree) | revision.use | revision.keep_code(own)
         record(folder, {"step": step + 1, "fork": True, **change})
-        plan, ticket = plan_next(folder), new_ticket()
+        plan, ticket = plan_next(folder, place=site.place), new_ticket()
         plan.notes = [*revision.notes, *[describe_cost(parent, step, start)] * (start < step)]
         if revision.changes and start == step > 0:
             plan.ticket, plan.must_advance = ticket, True
-        elif revision.changes and step:
+        elif revision.changes and step and site.is_here:
             near = sorted(
                 (c for c in list_checkpoints(parent) if c.resumable), key=lambda c: (c.step > step, abs(c.step - step))
             )
             if sample := _copy_first(near, lambda _: folder.checkpoints / ".probe"):
                 plan.probe = plan_probe(plan, sample)
                 plan.probe.ticket = ticket
-        begin_attempt(plan, lock)
+        site.begin(plan, lock)
     if (plan.ticket or plan.probe) and (why := await_reply(folder, ticket, unless="queued").get("error")):
         until(lambda: halted(folder), None, None)
         delete_run(folder)

@@ -17,6 +17,7 @@ from ..config.resolving import peek, to_config, with_pins
 from ..config.run_settings import CheckpointSettings
 from ..store.checkpoints import Checkpoint, list_checkpoints, ranked
 from ..store.folder import Folder
+from ..store.foreign import script_files
 from ..store.journal import Edit, Journal
 from ..store.labels import read_labels, write_labels
 from ..store.logs import LogTail
@@ -66,6 +67,11 @@ class RunRecord:
         return Journal(self._folder).edits
 
     @property
+    def slurm_job(self) -> str | None:
+        """The id of the job, if the latest start was submitted to SLURM."""
+        return read_status(self._folder).job
+
+    @property
     def live_keys(self) -> list[str]:
         """The keys that `set` changes without a restart, as far as the ranks have said."""
         return read_status(self._folder).live_keys
@@ -111,8 +117,8 @@ class RunRecord:
 
     @property
     def checkpoints(self) -> list[Checkpoint]:
-        """Oldest first."""
-        return list_checkpoints(self._folder)
+        """Oldest first. For a script, the files that it has written."""
+        return list_checkpoints(self._folder) or script_files(self._folder)
 
     @property
     def last(self) -> Checkpoint | None:

@@ -15,7 +15,7 @@ from typing import Any
 from ..config.tree import ABSENT, differences
 from .forking import heir_of
 from .run import Run
-from .starting import begin_attempt
+from .sites import HERE
 from ..launcher.planning import plan_next
 from ..store.checkpoints import Checkpoint
 from ..store.curves import Curves
@@ -119,12 +119,14 @@ def _judge(run: Run, copy: Run, curves: list[Curves], last: int, until: float) -
 def reproduce(run: Run, *, keep: bool = False, watch: Callable[[Status], None] = lambda status: None) -> Reproduction:
     """Returns when the verdict is in. `watch` is given the copy's status meanwhile."""
     status, journal = read_status(folder := Folder(run.dir)), Journal(folder)
+    if "script" in journal.info:
+        raise RunError(f"{run.name} is a script that `exec` started. Running it again would overwrite its own files.")
     last = status.step - (0 if status.state == "finished" else status.step % status.stride)
     if not last and status.state != "finished":
         raise RunError(f"{run.name} has taken no step, so there is nothing to reproduce.")
     retrace = {"of": run.name, "until": last, "save": [c.step for c in run.checkpoints if c.step <= last]}
     with heir_of(journal, max(last, 1), f"{journal.info['name']}-again", None, retrace=retrace) as (new, lock):
-        begin_attempt(plan_next(new), lock)
+        HERE.begin(plan_next(new), lock)
     copy, curves, until = Run(new.path), [Curves(folder), Curves(new)], math.inf if status.state == "finished" else last
     step = None
     try:

@@ -17,11 +17,14 @@ from .asking import ask, ask_to_stop, await_reply, halted, require_live, until
 from .cleaning import Freed, prune_run, remove_run
 from .errors import RunFailed, halt_error
 from .record import RunRecord
+from .sites import HERE, Site
+from .submitting import Slurm, site_for
+from ..launcher.mirroring import await_mirror
 from ..store.checkpoints import Checkpoint
 from ..store.commands import send
 from ..store.disk import RunError
 from ..store.results import read_result
-from ..store.status import Status, read_status
+from ..store.status import Status, is_parked, read_status
 
 if TYPE_CHECKING:
     from expkit.control.reproducing import Reproduction
@@ -50,6 +53,7 @@ class _Live(RunRecord):
         except KeyboardInterrupt:
             print("The wait was interrupted, but the run goes on. `run.stop()` stops it.", file=sys.stderr)
             raise
+        await_mirror(self._folder, 15 if timeout is None else min(timeout, 15))
         if not self._folder.exists():
             raise RunFailed(f"The folder {self.dir} was deleted or moved, which ends its run.")
         if status.state != "finished":
@@ -69,9 +73,15 @@ class _Live(RunRecord):
 
     def stop(self, timeout: float | None = None, *, force: bool = False) -> None:
         """Save, end the processes, and return once they are gone. `force` kills them without saving."""
+
+        def look() -> Status | None:
+            if is_parked(read_status(self._folder)):  # its job has given way before it saw the request
+                ask_to_stop(self._folder)
+            return halted(self._folder)
+
         if not halted(self._folder):
             ask_to_stop(self._folder, force=force)
-            if (status := self._until_halted(timeout)).state == "failed":
+            if (status := until(look, timeout, self)).state == "failed":
                 raise halt_error(self.name, status)
 
     def pause(self, timeout: float | None = None) -> None:
@@ -98,18 +108,21 @@ class _Live(RunRecord):
 class Run(_Live):
     """A training run, live or halted. Displaying it shows the dashboard."""
 
-    def resume(self, *overrides: str, fn: Function | None = None, code: str = "saved") -> Self:
-        """Go on from the pause or the last checkpoint, with the saved config and code unless these say otherwise."""
-        return self._resume(overrides, fn, code, once=False)
+    def resume(self, *overrides: str, fn: Function | None = None, code: str = "saved", slurm: Slurm = None) -> Self:
+        """Go on from the pause or the last checkpoint, with the saved config and code unless these say otherwise.
 
-    def _resume(self, overrides: Sequence[str], fn: Function | None, code: str, *, once: bool) -> Self:
+        It goes on here, or with `slurm` on the cluster. What `slurm` leaves out is as in the run's last job.
+        """
+        return self._resume(overrides, fn, code, site_for(slurm, overrides, self._folder), once=False)
+
+    def _resume(self, overrides: Sequence[str], fn: Function | None, code: str, site: Site, *, once: bool) -> Self:
         from expkit.control.starting import start_again
 
-        if self.status == "paused":
+        if self.status == "paused" and site is HERE:
             self._edit(overrides, fn, code, None)
             ask(self._folder, "resume", "resume", None)
             return self
-        plan = start_again(self._folder, overrides, fn, code, once=once)
+        plan = start_again(self._folder, overrides, fn, code, site, once=once)
         for note in plan.notes:
             warnings.warn(note, stacklevel=3)
         if plan.ticket:
@@ -128,13 +141,15 @@ class Run(_Live):
         dir: str | os.PathLike[str] | None = None,
         fn: Function | None = None,
         code: str = "saved",
+        slurm: Slurm = None,
     ) -> "Run":
         """A new run from the state after `step`, by default the latest. The changes hold from the step after it."""
         from expkit.control.forking import fork
 
+        site = site_for(slurm, overrides, self._folder)
         if step is None and self.status in ("running", "paused") and not read_status(self._folder).unresumable:
             step = self.save().step
-        return Run(fork(self._folder, overrides, step, dir, fn, code).path)
+        return Run(fork(self._folder, overrides, step, dir, fn, code, site).path)
 
     def reproduce(self, *, keep: bool = False) -> "Reproduction":
         """Run it again from its saved code, config and journal, and compare. A copy that differs is always kept."""

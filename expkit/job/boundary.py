@@ -138,6 +138,8 @@ class Boundary:
             self._pause_or_go_on([order for order in orders if order["action"] in ("pause", "resume")])
 
     def _save(self, meeting: Meeting, orders: list[dict[str, Any]], **meta: Any) -> None:
+        if self.rank.mesh and len(meeting.ranks) < self.rank.world_size:
+            return self.rank.note("Under `fsdp`, a best checkpoint takes all ranks. Log the monitored metric on all.")
         snapshot = self.saver.snapshot(meeting.ranks, self.extras())
         snapshot.meta |= {"metrics": meeting.metrics, "best": meeting.best, "complete": False, **meta}
         self.saver.write(snapshot, [order["ticket"] for order in orders if "ticket" in order])

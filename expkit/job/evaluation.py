@@ -7,6 +7,7 @@ __all__ = ['gather', 'eval_mode', 'rank_zero_buffers', 'evaluate']
 
 # %% ../../nbs/job/26_evaluation.ipynb #47bd43dc
 import contextlib
+import functools
 import io
 import itertools
 import math
@@ -27,6 +28,7 @@ from .nested import size_of, to_device
 from .order import Epoch, listed
 from .rank import Rank
 from .seeds import aside, reseed
+from .sharding import in_lockstep
 from .sources import Source
 from .streams import open_stream
 from .tallies import Tally, combine
@@ -104,11 +106,15 @@ def evaluate(rank: Rank, fn: Callable[[Any], Any], source: Source, models: list[
     """The exact results of `fn` over the source. What `fn` draws is the same at each evaluation."""
     size, tally = source.batch_size and math.ceil(source.batch_size / rank.world_size), Tally()
     with aside(cuda=rank.cuda), rank_zero_buffers(rank, models), eval_mode(models), torch.no_grad():
-        for order, count, batch in (_streamed if source.is_stream else _indexed)(rank, source, size):
+        items, own = (_streamed if source.is_stream else _indexed)(rank, source, size), None
+        turns = in_lockstep(items, functools.partial(gather, rank)) if rank.mesh else ((item, True) for item in items)
+        for (order, count, batch), counts in turns:
+            own = own if counts or own else tally.portable()
             reseed(rank.settings.seed, "evaluate", order, cuda=rank.cuda)
             tally.add(fn(to_device(batch, rank.device)), count, order)
             rank.link.counters[TICKS] += 1
-        tallies = gather(rank, tally.portable())
+        rest = tally.portable()
+        tallies = gather(rank, own or rest)
     if not any(tally.batches for tally in tallies):
         raise ValueError("The evaluation data gave no batch. If it is a generator, it can be read only once.")
     return combine(tallies)

@@ -27,9 +27,9 @@ from .norms import share_batchnorm
 from .rank import Rank
 from .seeds import aside
 from .sources import describe_source
+from .strategies import distribute
 from .streams import StreamFeed
 from .updating import Updater
-from .wrapping import Forward, Replica
 from ..store.checkpoints import Checkpoint
 from ..store.media import write_media
 
@@ -52,6 +52,7 @@ class _Reporting:
         self.world_size: int = rank.world_size
         self.device: torch.device = rank.device
         self.dir: Path = rank.folder.path
+        self.strategy: str = rank.settings.strategy
 
     @property
     def step(self) -> int:
@@ -169,7 +170,7 @@ class Job(_Steerable):
 
     def __init__(self, rank: Rank) -> None:
         super().__init__(rank)
-        self._updater = Updater(rank.settings.precision, rank.device)
+        self._updater = Updater(rank.settings.precision, rank.device, sharded=bool(rank.mesh))
         if self._updater.scaler:
             self.track(grad_scaler=self._updater.scaler)
 
@@ -181,23 +182,17 @@ class Job(_Steerable):
         sync_batchnorm: bool = False,
         compile: bool | Mapping[str, Any] = False,
     ) -> Model:
-        """Move `model` to the device and keep it equal on all ranks. Returns the model itself."""
+        """Move `model` to the device and keep it equal on all ranks, by `run.strategy`. Returns the model itself."""
         self._require_before_loop("wrap")
         if not isinstance(model, nn.Module):
             raise TypeError(f"`job.wrap` takes a torch module, not a {type(model).__name__}.")
         if model in self._loop.tracker.wrapped or isinstance(model, nn.parallel.DistributedDataParallel):
             raise ValueError("This model is wrapped already. Call `job.wrap` once per model, in place of DDP.")
-        self._loop.tracker.wrapped.append(model.to(self.device))
+        self._loop.tracker.wrapped.append(model)
         if sync_batchnorm and self.world_size > 1:
             share_batchnorm(model, cuda=self._rank.cuda)
-        call = model.forward
-        if compiled := compile is True or isinstance(compile, Mapping):
-            call = torch.compile(call, **(compile if isinstance(compile, Mapping) else {}))
-        if self.world_size > 1:
-            self._loop.replicas.append(Replica(self._rank, model, call, find_unused))
-            call = self._loop.replicas[-1].forward
-        if compiled or self.world_size > 1:
-            Forward(model, call)
+        options = {} if compile is True else compile if isinstance(compile, Mapping) else None
+        self._loop.replicas += distribute(self._rank, model, find_unused, options)
         return model
 
     def track(self, **things: Any) -> None:

@@ -230,7 +230,7 @@ class Loop:
             if self.position.offset and not self.flat:
                 self.tracker.restore(list(self.tracker.things))
                 self._restore_switches()
-            self.watcher.restore_pending(saved.own["pending"])
+            self.watcher.restore_pending(saved.fill(saved.own["pending"]))
             batches.feed.load_state_dict(saved.copy(saved.own["feed"], "feed"))
         self.tracker.saved, self.settled, rank.recorder.muted = None, True, False
         boundary = self.boundary

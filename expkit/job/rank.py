@@ -10,9 +10,11 @@ import threading
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from ..config.reads import note_reads
 from ..config.resolving import to_config, with_pins
@@ -69,6 +71,10 @@ class Rank:
         self.paused_at: float | None = None
         self.unresumable: str | None = None
         self.closed = False
+        self.mesh: Any = None
+        if self.settings.strategy == "fsdp":  # checkpoints are written from a thread, which needs a group of its own
+            self.mesh = init_device_mesh(self.device.type, (self.world_size,))
+            self.saving_mesh = DeviceMesh.from_group(dist.new_group(backend="gloo"), "cpu")
 
     def config_without(self, changes: list[Entry]) -> Tree:
         """The config with all edits but these, as the function gets it."""

@@ -12,10 +12,15 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..store.shards import is_sharded, laid_out_as
+
 # %% ../../nbs/job/16_refilling.ipynb #b656de89
 def refill(own: Any, saved: Any, taken: set[int]) -> Any:
     """`own` with the contents of `saved` where that can be done, and otherwise `saved`."""
-    if isinstance(own, torch.Tensor) and isinstance(saved, torch.Tensor):
+    if is_sharded(own) and getattr(saved, "shape", None) == own.shape:
+        own.detach().copy_(laid_out_as(own, saved))
+        return own
+    if isinstance(own, torch.Tensor) and isinstance(saved := laid_out_as(own, saved), torch.Tensor):
         alike = (own.shape, own.dtype, own.layout) == (saved.shape, saved.dtype, torch.strided) and own._base is None
         if not alike or (own.data_ptr() in taken and not own.requires_grad):
             return saved

@@ -15,6 +15,7 @@ from torch.optim import Optimizer, lr_scheduler
 
 from .link import Misfit
 from ..store.packing import pack, unpack
+from ..store.shards import laid_out_as
 
 # %% ../../nbs/job/15_retuning.ipynb #d6999839
 Settings = dict[str, Any]
@@ -64,9 +65,14 @@ def restore_optimizer(name: str, optimizer: Optimizer, saved: Settings, old: Set
             group["lr"] = base if not was or same(group["lr"], was) else group["lr"] * (base / was)
             group |= {"initial_lr": base} if "initial_lr" in group else {}
     if "state" in saved:
-        return optimizer.load_state_dict({**saved, "param_groups": groups})
-    for own, group in zip(optimizer.param_groups, groups, strict=True):
-        own.update({key: value for key, value in group.items() if key != "params"})
+        own = dict(enumerate(parameter for group in optimizer.param_groups for parameter in group["params"]))
+        state = {
+            i: {key: laid_out_as(own[i], value) for key, value in values.items()} if i in own else values
+            for i, values in saved["state"].items()
+        }
+        return optimizer.load_state_dict({**saved, "state": state, "param_groups": groups})
+    for live, group in zip(optimizer.param_groups, groups, strict=True):
+        live.update({key: value for key, value in group.items() if key != "params"})
 
 # %% ../../nbs/job/15_retuning.ipynb #5c98add5
 _INCREMENTAL = (

@@ -18,9 +18,11 @@ from ..config.run_settings import RunSettings
 from .job import Job
 from .link import COMPLETED, FLUSHED, Halt
 from .rank import Rank
+from .sharding import HINT
 from ..store.disk import RunError
 from ..store.packing import pack
 from ..store.results import write_result
+from ..store.shards import is_sharded
 
 # %% ../../nbs/job/29_running.ipynb #85f4afb2
 def configure_torch(settings: RunSettings) -> None:
@@ -77,9 +79,15 @@ def open_job(rank: Rank) -> Iterator[Job]:
             rank.recorder.flush()
 
 # %% ../../nbs/job/29_running.ipynb #4a79f48f
+def _to_cpu(tensor: torch.Tensor, where: str) -> torch.Tensor:
+    if is_sharded(tensor):
+        raise TypeError(f"`{where}` is sharded. `run.last.load()` has the whole weights.")
+    return tensor.to("cpu", copy=True)
+
+
 def _store_result(rank: Rank, result: Any) -> None:
     try:
-        packed = pack(result, "result", lambda tensor, _: tensor.to("cpu", copy=True))
+        packed = pack(result, "result", _to_cpu)
     except TypeError as error:
         rank.note(f"The function's return value was not kept: {error}")
         packed = None
@@ -93,6 +101,10 @@ def run_function(rank: Rank, function: Callable[[Job], Any]) -> dict[str, Any]:
             result = function(job)
         except Halt as halt:
             return halt.details
+        except RuntimeError as error:
+            if rank.mesh and "DTensor" in str(error):
+                error.add_note(HINT)
+            raise
         except SystemExit as request:
             if request.code or not job._loop.done:
                 raise

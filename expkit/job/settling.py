@@ -28,6 +28,8 @@ def inexactness(rank: Rank) -> list[str]:
         for name, value in setting_of(rank).items()
         if rank.saved[name] != value
     ]
+    if ((was := rank.saved.get("strategy", "ddp")) == "fsdp") != (rank.settings.strategy == "fsdp"):
+        reasons.append(f"the strategy changed from {was} to {rank.settings.strategy}")
     return reasons + ["CUDA is exact only with `run.deterministic`"] * (rank.cuda and not rank.settings.deterministic)
 
 
@@ -38,7 +40,8 @@ def describe_plan(rank: Rank, feed: Feed, total: int | None) -> str:
     epoch = f", {feed.per_epoch} per epoch" if feed.per_epoch else ""
     length = f"{total} steps{epoch}" if total else f"steps not known in advance{epoch}"
     start = f"; resuming after step {rank.position.step}" if rank.restored else ""
-    return f"{ranks} rank{'s' * (ranks > 1)} on {rank.device.type}; {batch}; {length}{start}"
+    how = f", {rank.settings.strategy}" * (rank.settings.strategy != "ddp")
+    return f"{ranks} rank{'s' * (ranks > 1)} on {rank.device.type}{how}; {batch}; {length}{start}"
 
 
 def report_plan(rank: Rank, feed: Feed, max_steps: float, max_epochs: float) -> None:

@@ -77,7 +77,7 @@ class Tally:
         for metric in self.metrics.values():
             metric.reset()
         sums = {name: [float(x) for x in pair] for name, pair in self.sums.items()}
-        return Tally(sums, self.collected, metrics, self.batches)
+        return Tally(sums, {name: list(batches) for name, batches in self.collected.items()}, metrics, self.batches)
 
 # %% ../../nbs/job/25_tallies.ipynb #0bdc7331
 def _merged(metrics: list[Any]) -> Any:

@@ -13,12 +13,14 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from .link import Misfit
+from .partitioning import Partition
 from .rank import Rank
 from .refilling import refill
 from .retuning import Settings, as_built, follow_lambdas, restore_optimizer, restore_scheduler
-from ..store.checkpoints import BUILT, STATE, rank_file
+from ..store.checkpoints import BUILT, rank_file, shared_state
 from ..store.keys import clean_state, load_clean, mismatches
 from ..store.packing import load_packed, pack, unpack
+from ..store.shards import fill_shards, is_sharded
 
 # %% ../../nbs/job/18_tracking.ipynb #ac337bd0
 PER_RANK = ("dict", "object")
@@ -26,6 +28,8 @@ PER_RANK = ("dict", "object")
 
 def kind_of(name: str, thing: Any) -> str:
     """How a thing is saved and restored."""
+    if type(thing).__name__ == "ZeroRedundancyOptimizer":
+        raise TypeError(f"`{name}` is a ZeroRedundancyOptimizer. Track a plain one, and set `run.strategy=zero`.")
     for kind, base in (("module", nn.Module), ("optimizer", Optimizer), ("scheduler", LRScheduler)):
         if isinstance(thing, base):
             return kind
@@ -74,15 +78,21 @@ class Saved:
 
     def __init__(self, rank: Rank) -> None:
         assert rank.restored
-        path, self.device = rank.restored.path, rank.device
-        self.shared, self.built = load_packed(path / STATE, mmap=True), load_packed(path / BUILT)
+        self.path, self.device, self.mesh = (path := rank.restored.path), rank.device, rank.mesh
+        self.shared, self.built = shared_state(path, rank.saved, mmap=True), load_packed(path / BUILT)
         self.own = load_packed(path / rank_file(rank.index % rank.saved["world_size"]), mmap=True)
         self.on_gpu = {*self.own["on_gpu"], *load_packed(path / rank_file(0), mmap=True)["on_gpu"]}
 
     def copy(self, value: Any, where: str) -> Any:
         """A copy of part of the state, with the tensors that were on the GPU back on it."""
         on_gpu = self.on_gpu
-        return unpack(pack(value, where, lambda t, at: t.to(self.device if at in on_gpu else "cpu", copy=True)))
+        return self.fill(
+            unpack(pack(value, where, lambda t, at: t.to(self.device if at in on_gpu else "cpu", copy=True)))
+        )
+
+    def fill(self, value: Any) -> Any:
+        """With this rank's slices of the sharded tensors."""
+        return fill_shards(value, self.path, self.mesh)
 
     def state(self, name: str) -> Any:
         return self.copy((self.shared if name in self.shared else self.own["state"])[name], name)
@@ -100,6 +110,7 @@ class Tracker:
         self.built: dict[str, Settings] = {}
         self.tuned: dict[str, Any] = {}  # optimizers and schedulers, those inside tracked objects too
         self.wrapped: list[nn.Module] = []
+        self.partitions: dict[str, Partition] = {}
 
     def of_kind(self, *kinds: str) -> dict[str, Any]:
         return {name: thing for name, thing in self.things.items() if self.kinds[name] in kinds}
@@ -117,8 +128,15 @@ class Tracker:
             for at, inner in found.items():
                 if at == name or inner not in _Among([*things.values(), *self.tuned.values()]):
                     self.tuned[at], self.built[at] = inner, as_built(inner)
+                    self._partition(name, at, inner)
         scheduled = [thing.optimizer for name, thing in things.items() if self.kinds[name] == "scheduler"]
         self.restore([name for name, thing in self.things.items() if name in things or thing in _Among(scheduled)])
+
+    def _partition(self, name: str, at: str, thing: Any) -> None:
+        if self.rank.settings.strategy == "zero" and isinstance(thing, Optimizer):
+            if at != name:
+                raise ValueError(f"`run.strategy=zero` does not reach the optimizer `{at}`. Track it by itself.")
+            self.partitions[name] = Partition(self.rank, thing)
 
     def add_wrapped(self) -> None:
         """Track the wrapped models that the user has not, as `model`, `model2` and so on."""
@@ -146,14 +164,20 @@ class Tracker:
         saved = self.saved
         assert saved
         if kind == "module":
-            _restore_module(name, thing, saved.shared[name], self.rank.saved["skipped"].get(name, []))
+            _restore_module(name, thing, saved.fill(dict(saved.shared[name])), self.rank.saved["skipped"].get(name, []))
             buffers = saved.own.get("buffers", {}).get(name)
             if buffers and self.rank.saved["world_size"] == self.rank.world_size:
                 load_clean(thing, buffers, strict=False)
         elif kind == "dict":
             models = [*self.wrapped, *self.of_kind("module").values()]
-            taken = {t.data_ptr() for model in models for t in (*model.parameters(), *model.buffers())}
+            taken = {
+                t.data_ptr() for model in models for t in (*model.parameters(), *model.buffers()) if not is_sharded(t)
+            }
             refill(thing, dict(saved.state(name)), taken)
+        elif name in self.partitions:
+            self._restore_tuned(
+                name, saved.copy(self.partitions[name].own_part(saved.shared[name]), name), saved.built[name]
+            )
         elif name in self.tuned:
             self._restore_tuned(name, saved.state(name), saved.built[name])
         else:

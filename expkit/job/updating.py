@@ -12,14 +12,17 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.nn.utils import clip_grad_value_, clip_grads_with_norm_, get_total_norm
+from torch.nn.utils import get_total_norm
 from torch.optim import Optimizer
+
+from .sharding import sharded_norm, slices_of
 
 # %% ../../nbs/job/27_updating.ipynb #725c5abe
 class Updater:
     """fp16 needs a loss scaler, which goes into the checkpoints; the other precisions have none."""
 
-    def __init__(self, precision: str, device: torch.device) -> None:
+    def __init__(self, precision: str, device: torch.device, *, sharded: bool = False) -> None:
+        self.sharded = sharded
         self.dtype, self.device = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision), device
         self.scaler = torch.amp.GradScaler(device.type) if precision == "fp16" else None
 
@@ -39,15 +42,20 @@ class Updater:
         if self.scaler:
             for optimizer in active:
                 self.scaler.unscale_(optimizer)
-        gradients = [p.grad for p in parameters]
-        if gradients and divide_by is not None:
-            torch._foreach_div_(gradients, divide_by)
-        norm = get_total_norm([g.coalesce().values() if g.is_sparse else g for g in gradients])
+        gradients: list[Any] = [p.grad for p in parameters]
+        local = slices_of(gradients) if self.sharded else gradients
+        if local and divide_by is not None:
+            torch._foreach_div_(local, divide_by)
+        if self.sharded:
+            norm = sharded_norm(gradients)
+        else:
+            norm = get_total_norm([g.coalesce().values() if g.is_sparse else g for g in gradients])
         if math.isfinite(size := float(norm)):
-            if clip_norm:
-                clip_grads_with_norm_(parameters, clip_norm, norm)
-            if clip_value:
-                clip_grad_value_(parameters, clip_value)
+            if local and clip_norm and (factor := clip_norm / (norm + 1e-6)) < 1:
+                torch._foreach_mul_(local, factor)
+            if local and clip_value:
+                torch._foreach_clamp_min_(local, -clip_value)
+                torch._foreach_clamp_max_(local, clip_value)
             for optimizer in active:
                 optimizer.step()
         if self.scaler and active:

@@ -13,8 +13,10 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from .sharding import REPLACED
 from .tracking import Tracker
 from .wrapping import Replica
+from ..store.shards import laid_out_as
 
 # %% ../../nbs/job/19_watching.ipynb #5bd53321
 NO_LOOP = "it has no training loop made by `job.batches`, so there is no position to go on from"
@@ -49,6 +51,8 @@ class Watcher:
         self.catch_up(optimizer)
         if optimizer not in self.known and self.stage != "after":
             self.known.add(optimizer)
+            if any(hasattr(parameter, REPLACED) for parameter in _parameters(optimizer)):
+                raise ValueError("`run.strategy=fsdp` replaces the parameters, so make the optimizer after `job.wrap`.")
             if self.stage == "before":
                 self.link.send("unresumable", why=NO_LOOP)
             elif why := self._gap(optimizer):
@@ -91,4 +95,6 @@ class Watcher:
     def restore_pending(self, pending: dict[str, list[Any]]) -> None:
         for name, gradients in pending.items():
             for parameter, gradient in zip(_parameters(self.tracker.tuned[name]), gradients, strict=True):
-                parameter.grad = None if gradient is None else gradient.to(parameter.device, copy=True)
+                parameter.grad = (
+                    None if gradient is None else laid_out_as(parameter, gradient.to(parameter.device, copy=True))
+                )

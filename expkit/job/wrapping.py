@@ -64,10 +64,10 @@ def make_ddp(shim: nn.Module, find_unused: bool) -> DistributedDataParallel:
     return ddp
 
 # %% ../../nbs/job/13_wrapping.ipynb #3c11350b
-def broadcast(tensors: Iterable[torch.Tensor]) -> None:
-    """Give every rank rank 0's values. Going through `data` keeps autograd from seeing a change."""
+def broadcast(tensors: Iterable[torch.Tensor], source: int = 0) -> None:
+    """Give every rank one rank's values. Going through `data` keeps autograd from seeing a change."""
     if values := [tensor.data for tensor in tensors]:
-        dist._broadcast_coalesced(dist.group.WORLD, values, 2**28, 0)  # type: ignore[arg-type]
+        dist._broadcast_coalesced(dist.group.WORLD, values, 2**28, source)  # type: ignore[arg-type]
 
 
 def average_gradients(parameters: list[nn.Parameter]) -> None:

@@ -20,9 +20,8 @@ from .desk import Desk
 from .keeper import Keeper
 from .output import Output, format_stack
 from .planning import Plan
-from .ranks import Ranks
-from .usage import Meter
-from .worker import DUMP
+from .ranks import Team
+from .worker import DUMP, FORWARDED
 from ..store.code import SavedCode
 from ..store.commands import receive
 from ..store.logs import write_log
@@ -31,13 +30,14 @@ from ..store.logs import write_log
 class Hearing:
     """The ranks' events and output, turned into state. Their signals join those that the supervisor got."""
 
-    def __init__(self, keeper: Keeper, ranks: Ranks, signals: collections.deque[int]) -> None:
+    def __init__(self, keeper: Keeper, ranks: Team, signals: collections.deque[int]) -> None:
         self.keeper, self.ranks, self.signals, self.output = keeper, ranks, signals, Output(keeper.folder)
         self.errors: list[dict[str, Any]] = []
         self.done: dict[int, dict[str, Any]] = {}
         self.dumps: dict[int, str] = collections.defaultdict(str)
         self.counts: dict[str, int] = collections.defaultdict(int)
         self.writing = self.written = -1
+        self.files: list[tuple[int, str]] = []  # that a script has written, by rank
 
     def listen(self, timeout: float) -> bool:
         """Take in what has arrived, and say whether there was anything."""
@@ -75,6 +75,8 @@ class Hearing:
             keeper.status.unresumable = NO_LOOP
         elif kind in ("writing", "written"):
             setattr(self, kind, max(getattr(self, kind), event["number"]))
+        elif kind == "file":
+            self.files.append((rank, event["path"]))
         elif kind == "answer":
             keeper.answer(**{name: value for name, value in event.items() if name != "event"})
         elif kind == "error":
@@ -90,18 +92,17 @@ class Hearing:
         deadline, count = time.monotonic() + 2, self.ranks.exit_codes().count(None)
         while time.monotonic() < deadline and (self.listen(0.1) or len(self.dumps) < count):
             pass
-        ranks = range(len(self.ranks.processes))
+        ranks = range(len(self.ranks.pids))
         return "\n".join(f"Stack of rank {rank}:\n{format_stack(self.dumps[rank], code)}" for rank in ranks)
 
 # %% ../../nbs/launcher/12_attempt.ipynb #a4afd6ed
 class Attempt:
     """The supervision of one set of ranks."""
 
-    def __init__(self, plan: Plan, keeper: Keeper, ranks: Ranks, signals: collections.deque[int]) -> None:
+    def __init__(self, plan: Plan, keeper: Keeper, ranks: Team, signals: collections.deque[int]) -> None:
         self.plan, self.keeper, self.ranks, self.heard = plan, keeper, ranks, Hearing(keeper, ranks, signals)
         self.code, self.size = SavedCode(keeper.folder, plan.entry["code"]), plan.placement.world_size
         self.desk, self.confirmed = Desk(plan, keeper, ranks.tell), plan.order is None
-        self.meter = Meter([process.pid for process in ranks.processes], plan.placement.gpus)
         self.committed, self.progress, self.moved = plan.ticket is None, 0, time.monotonic()
         self.stop_asked, self.patience = math.inf, seconds(plan.settings.stop_timeout)
         self.failure: Failure | None = None
@@ -145,8 +146,12 @@ class Attempt:
         codes, heard = self.ranks.exit_codes(), self.heard
         heard.listen(0.02)  # after the look at the exit codes, so that a rank's last words are in
         now = time.monotonic()
-        exits = {rank: code for rank, code in enumerate(codes) if code is not None and rank not in heard.done}
         final = bool(heard.errors) and now - heard.errors[0]["time"] > 0.4
+        if final and all(error["echo"] for error in heard.errors):
+            self.ranks.call_roll()
+            codes = self.ranks.exit_codes()
+            heard.listen(0)
+        exits = {rank: code for rank, code in enumerate(codes) if code is not None and rank not in heard.done}
         self.failure = first_cause(heard.errors, exits, list(heard.done), final=final)
         if self.failure or self.keeper.orphaned:
             return "failed"
@@ -166,24 +171,37 @@ class Attempt:
             return "stopped"
         return None
 
-    def _serve(self) -> None:
+    def _requests(self) -> list[dict[str, Any]]:
+        """Those in the folder, and what signals ask for. In a submitted job, USR2 warns of its end."""
         requests, signals = receive(self.keeper.folder), self.heard.signals
         while signals:
-            if (number := signals.popleft()) == signal.SIGUSR2:
+            if (number := signals.popleft()) == signal.SIGUSR2 and not self.keeper.status.job:
                 self.keeper.log("WARNING", self.heard.stacks(self.code))
-            elif number in (signal.SIGTERM, signal.SIGUSR1):
+            elif number in FORWARDED and number not in self.keeper.stopped_by:
                 self.keeper.log("INFO", f"Got {signal.Signals(number).name}.")
-                requests.append({"action": "stop" if number == signal.SIGTERM else "save"})
+                self.keeper.stopped_by |= {number} - {signal.SIGUSR1}
+                requests.append({"action": "save" if number == signal.SIGUSR1 else "stop"})
         for request in requests:
             if request["action"] == "stop":
                 self.keeper.log("INFO", "Stopping.")
+                self.keeper.stopped_by |= {None} if "ticket" in request else set()
                 self.stop_asked = min(self.stop_asked, time.monotonic())
                 self.patience = min(self.patience, request.get("patience", math.inf))
+        return requests
+
+    def _serve(self) -> None:
+        for request in self._requests():
             self.desk.take(request)
         if self.settled:
             self.desk.serve(edits=self.confirmed)
         elif self.heard.counts["up"] and not self.plan.checkpoint:
             self.desk.turn_away(self.heard.counts["busy"])
+
+    def _progress(self) -> tuple[int, int]:
+        """The step that all ranks have completed, and a number that changes with any sign of work."""
+        counters, heard = self.ranks.counters, self.heard
+        step = self.keeper.status.step if self.plan.is_probe else min(c[COMPLETED] for c in counters)
+        return step, sum(c[COMPLETED] + c[TICKS] for c in counters) + heard.written + heard.counts["busy"]
 
     def _report(self) -> None:
         keeper, status, counters = self.keeper, self.keeper.status, self.ranks.counters
@@ -193,18 +211,19 @@ class Attempt:
                 keeper.answer(self.plan.ticket, step=self.plan.entry["step"])
         if self.heard.counts["up"] == self.size and self.committed and not keeper.paused:
             status.state = "running"
-        step = status.step if self.plan.is_probe else min(c[COMPLETED] for c in counters)
+        step, progress = self._progress()
         if not self.confirmed and self.committed and (step >= self.plan.entry["step"] or self.heard.counts["paused"]):
             self.confirm()
         if status.replaying and step > status.replaying:
             status.replaying = None
-        status.usage = self.meter.read() or status.usage
-        progress = sum(c[COMPLETED] + c[TICKS] for c in counters) + self.heard.written + self.heard.counts["busy"]
+        status.usage, status.rank_pids = self.ranks.usage() or status.usage, self.ranks.pids
         if progress != self.progress or (status.state == "paused" and not self.stopping):
             self.progress, self.moved, status.stall = progress, time.monotonic(), None
         elif not status.stall and (idle := time.monotonic() - self.moved) > seconds(self.plan.settings.stall_timeout):
             status.stall = f"No progress for {idle:.0f} s.\n{self.heard.stacks(self.code)}"
             keeper.log("WARNING", status.stall)
+        if self.committed and not self.plan.is_probe:
+            status.flushed = min(c[FLUSHED] for c in counters)
         keeper.tick(step)
         if self.committed:
-            keeper.export(self.plan, min(c[FLUSHED] for c in counters))
+            keeper.export(self.plan, status.flushed)

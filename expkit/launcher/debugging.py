@@ -36,7 +36,7 @@ class _ThisProcess:
         self.pipe, theirs = multiprocessing.Pipe()
         self.link, self.ended = Link(theirs), False
         self.counters = [self.link.counters]
-        self.processes: list[Any] = []
+        self.pids: list[int] = []
 
     def listen(self, timeout: float) -> Iterator[tuple[int, str, Any]]:
         while self.pipe.poll(timeout):
@@ -48,6 +48,12 @@ class _ThisProcess:
 
     def exit_codes(self) -> list[int | None]:
         return [0] if self.ended else [None]
+
+    def usage(self) -> None:
+        """That of a kernel would mislead."""
+
+    def call_roll(self) -> None:
+        """It is there."""
 
     def signal(self, number: int) -> None:
         """A debugger shows the stack."""
@@ -84,7 +90,7 @@ def run_here(function: Callable[..., Any] | None, plan: Plan, lock: int) -> None
     keeper.begin(plan)
     keeper.publish()
     record_environment(plan, keeper)
-    attempt = Attempt(plan, keeper, process, collections.deque())  # type: ignore[arg-type]
+    attempt = Attempt(plan, keeper, process, collections.deque())
 
     def supervise() -> None:
         state = attempt.watch()

@@ -9,7 +9,7 @@ __all__ = ['entry_file', 'save_code', 'enter_code', 'load_function']
 import importlib
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -37,10 +37,12 @@ def entry_file(entry: str | None) -> Path | None:
     return found.resolve()
 
 
-def save_code(folder: Folder, number: int, shipment: Shipment, entry: str | None) -> list[str]:
-    """Take the snapshot. Returns what the user should know about it."""
+def save_code(
+    folder: Folder, number: int, shipment: Shipment, entry: str | None, first: Sequence[Path] = ()
+) -> list[str]:
+    """Take the snapshot, with `first` in front of `sys.path`. Returns what the user should know about it."""
     file = entry_file(entry)
-    manifest, files = survey(folder, [file.parent] if file else [])
+    manifest, files = survey(folder, [file.parent] if file else [*first])
     manifest.cells = list(shipment.cells)
     SavedCode(folder, number).write(manifest, files, list(shipment.cells.values()), shipment.data)
     if shipment.statements:

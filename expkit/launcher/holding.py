@@ -59,6 +59,8 @@ def _holder(path: Path) -> dict[str, Any] | None:
 # %% ../../nbs/launcher/17_holding.ipynb #fdee899e
 def needs(settings: RunSettings, placement: Placement) -> tuple[int, list[str]]:
     """How many devices a run takes, and the names of those that would do."""
+    if placement.launcher:
+        return 0, []
     if placement.gpus:
         return placement.world_size, [f"GPU {name}" for name in placement.choices]
     cores = count_cores() if settings.share is False else 0

@@ -13,6 +13,7 @@ import os
 import time
 from typing import TYPE_CHECKING, Any
 
+from .devices import Placer, place
 from .planning import Plan
 from ..store.commands import reply
 from ..store.folder import Folder
@@ -33,9 +34,10 @@ def replay_target(journal: Journal, step: int) -> int | None:
 class Keeper:
     """The one writer of a live run's status. Trouble with the disk is left for the ranks to report."""
 
-    def __init__(self, plan: Plan, lock: int) -> None:
-        self.folder, self.lock = Folder(plan.folder), lock
-        self.status = Status(pid=os.getpid(), total=plan.before.total, stride=plan.before.stride)
+    def __init__(self, plan: Plan, lock: int, place: Placer = place) -> None:
+        self.folder, self.lock, self.place = Folder(plan.folder), lock, place
+        self.status = Status(pid=os.getpid(), total=plan.before.total, stride=plan.before.stride, job=plan.job)
+        self.stopped_by: set[int | None] = set()  # signals, and None for a request
         self.paused = False  # it stays so through a restart
         self.events: EventWriter | None = None
         self.history: collections.deque[tuple[float, int]] = collections.deque(maxlen=20)
@@ -46,6 +48,7 @@ class Keeper:
         """A new attempt."""
         self.status.state, self.status.step, self.status.stall = "starting", plan.entry["step"] - 1, None
         self.status.waiting, self.status.replaying = None, replay_target(Journal(self.folder), self.status.step)
+        self.status.flushed = self.status.step
         self.history.clear()
         for text in plan.notes:
             self.note(text)
@@ -72,7 +75,10 @@ class Keeper:
         ended: dict[str, Any] = dict.fromkeys(("stall", "speed", "waiting"))
         self.status = dataclasses.replace(self.status, state=state, failure=failure, rank_pids=[], usage=[], **ended)
         reason = f" {failure['summary']}" if failure else ""
-        self.log("ERROR" if failure else "INFO", f"The run has {state} at step {self.status.step}.{reason}")
+        self.log(
+            "ERROR" if failure else "INFO",
+            f"The run {'is' if state == 'queued' else 'has'} {state} at step {self.status.step}.{reason}",
+        )
         self.publish()
 
     def answer(self, ticket: str, **answer: Any) -> None:

@@ -15,11 +15,11 @@ from typing import Any
 
 from ..config.resolving import with_pins
 from ..config.run_settings import RunSettings, run_settings
-from .devices import Placement, place
+from .devices import Placement, Placer, place
 from ..store.attempts import discard
 from ..store.checkpoints import Checkpoint, latest_sound, list_checkpoints
 from ..store.folder import Folder
-from ..store.journal import Entry, Journal, requested
+from ..store.journal import Entry, Journal
 from ..store.publishing import recover
 from ..store.status import Status
 
@@ -45,9 +45,12 @@ class Plan:
     paused: bool = False
     probe: "Plan | None" = None  # is run first, only to see whether it fits its checkpoint
     is_probe: bool = False
+    job: str | None = None  # the SLURM job that the kit has submitted for the run
 
 # %% ../../nbs/launcher/06_planning.ipynb #48f6a9e1
-def _setting(journal: Journal, step: int, checkpoint: Checkpoint | None) -> tuple[RunSettings, Placement]:
+def _setting(
+    journal: Journal, step: int, checkpoint: Checkpoint | None, place: Placer = place
+) -> tuple[RunSettings, Placement]:
     settings = run_settings(with_pins(journal.config(step), journal.pins(step)))
     placement = place(settings)
     known = [(e["ranks"], e["threads"]) for e in journal.until(step) if "threads" in e]
@@ -68,15 +71,16 @@ def _notes(folder: Folder, checkpoint: Checkpoint | None, damaged: dict[Path, st
     return notes
 
 # %% ../../nbs/launcher/06_planning.ipynb #5ef1c25d
-def plan_next(folder: Folder, change: Callable[[int], Entry] = lambda first: {}) -> Plan:
+def plan_next(folder: Folder, change: Callable[[int], Entry] = lambda first: {}, place: Placer = place) -> Plan:
     """Decide where to start. Nothing that a reader sees is changed."""
     recover(folder)
     journal, (checkpoint, damaged) = Journal(folder), latest_sound(folder)
     first, epoch = (checkpoint.step + 1, checkpoint.meta["position"]["epoch"]) if checkpoint else (1, 0)
     number = max((attempt["attempt"] for attempt in journal.attempts), default=-1) + 1
     entry = {"attempt": number, "step": first, "epoch": epoch, "code": journal.code_at(first), **change(first)}
-    settings, placement = _setting(Journal(folder, entry), first, checkpoint)
+    settings, placement = _setting(Journal(folder, entry), first, checkpoint, place)
     entry |= {"time": time.time(), "ranks": placement.world_size, "threads": placement.threads}
+    entry |= {"launcher": placement.launcher, "origins": placement.origins} if placement.launcher else {}
     folder.make_subfolders()
     discard(folder, number)
     path, notes = str(checkpoint.path) if checkpoint else None, _notes(folder, checkpoint, damaged)

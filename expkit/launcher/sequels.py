@@ -71,7 +71,7 @@ def refuse_edit(keeper: Keeper, ticket: str, why: str) -> None:
 
 def go_on(keeper: Keeper, **more: Any) -> Plan:
     """The next attempt, with nothing new in it."""
-    plan = plan_next(keeper.folder, lambda first: more)
+    plan = plan_next(keeper.folder, lambda first: more, keeper.place)
     commit(keeper.folder, plan.entry)
     return plan
 
@@ -79,7 +79,7 @@ def go_on(keeper: Keeper, **more: Any) -> Plan:
 def try_edit(keeper: Keeper, holding: Holding, order: dict[str, Any]) -> Plan:
     """The trial of an edit, or if that cannot even start, the run as it was."""
     try:
-        plan = plan_next(keeper.folder, lambda first: order["change"])
+        plan = plan_next(keeper.folder, lambda first: order["change"], keeper.place)
         obstacle = try_devices(plan, keeper, holding)
     except ConfigError as error:
         obstacle = str(error)

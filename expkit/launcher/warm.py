@@ -33,13 +33,14 @@ serve()
 """
 
 
-def start_detached(module: str, descriptor: int, argument: str) -> None:
+def start_detached(module: str, descriptor: int, argument: str) -> subprocess.Popen[bytes]:
     """Call the module's `serve` in a process of its own, with a descriptor and one more argument."""
     libraries = [entry for entry in sys.path if entry.endswith("-packages")] + [str(Path(expkit.__file__).parents[1])]
     command = [sys.executable, "-P", "-c", _BOOT.format(module=module), str(descriptor), argument, *libraries]
     quiet: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
     process = subprocess.Popen(command, pass_fds=[descriptor], start_new_session=True, **quiet)
     threading.Thread(target=process.wait, daemon=True).start()
+    return process
 
 
 def start_spare(mode: str) -> socket.socket:

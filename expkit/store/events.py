@@ -8,19 +8,16 @@ __all__ = ['EventWriter']
 # %% ../../nbs/store/09_events.ipynb #34d55d98
 import time
 import wave
-from collections import defaultdict
 from typing import Any
 
-import numpy as np
 from PIL import Image
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from .curves import average
 from .disk import read_json, write_json
 from .folder import Folder
-from .media import Media, list_media
-from .metrics import MetricTail, Rows
+from .media import Media
+from .steps import StepTail
 
 # %% ../../nbs/store/09_events.ipynb #e71aa2f6
 def _add_media(value: Any, item: Media) -> None:
@@ -45,44 +42,28 @@ class EventWriter:
     """Copies what the ranks have logged, one event per step. `first` is the attempt's first step."""
 
     def __init__(self, folder: Folder, attempt: int, first: int) -> None:
-        self.folder, self.tail = folder, MetricTail(folder)
         self.mark = folder.tensorboard / "exported.json"
-        self.first = min(first - 1, read_json(self.mark).get("before", 0))
-        self.held: dict[str, Rows] = {}
-        self.shown: set[Media] = set()
-        write_json(self.mark, {"before": self.first}, durable=False)
+        self.tail = StepTail(folder, first := min(first - 1, read_json(self.mark).get("before", 0)))
+        write_json(self.mark, {"before": first}, durable=False)
         self.file = (folder.tensorboard / f"events.out.tfevents.{time.time():010.0f}.{attempt:05d}").open("wb")
         self._write(Event(wall_time=time.time(), file_version="brain.Event:2"))
-        self._write(Event(wall_time=time.time(), step=self.first, session_log=SessionLog(status=SessionLog.START)))
+        self._write(Event(wall_time=time.time(), step=first, session_log=SessionLog(status=SessionLog.START)))
 
     def _write(self, event: Any) -> None:
         RecordWriter(self.file).write(event.SerializeToString())
 
     def export(self, before: float) -> None:
         """Copy the steps before `before`, which every rank has finished logging."""
-        events: dict[int, Any] = defaultdict(lambda: Event(wall_time=time.time()))
-        afresh, new = self.tail.read()
-        self.held = {} if afresh else self.held
-        for name, points in new.items():
-            points = points[points["step"] >= self.first]
-            self.held[name] = np.concatenate([self.held[name], points]) if name in self.held else points
-        for name, points in self.held.items():
-            due = points["step"] < before
-            self.held[name] = points[~due]
-            for step, value, moment in average(points[due])[0].tolist():
-                events[step].wall_time = moment
-                events[step].summary.value.add(tag=name, simple_value=value)
-        for item in list_media(self.folder):
-            if self.first <= item.step < before and item not in self.shown:
-                self.shown.add(item)
-                _add_media(events[item.step].summary.value.add(tag=item.name), item)
-        for step in sorted(events):
-            events[step].step = step
-            self._write(events[step])
+        for step, logged in (steps := self.tail.read(before)):
+            event = Event(wall_time=logged.time or time.time(), step=step)
+            for name, value in logged.scalars.items():
+                event.summary.value.add(tag=name, simple_value=value)
+            for item in logged.media:
+                _add_media(event.summary.value.add(tag=item.name), item)
+            self._write(event)
         self.file.flush()
-        if events:
-            self.first = max(events) + 1
-            write_json(self.mark, {"before": self.first}, durable=False)
+        if steps:
+            write_json(self.mark, {"before": self.tail.first}, durable=False)
 
     def close(self) -> None:
         """Copy the rest."""

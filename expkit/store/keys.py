@@ -10,6 +10,8 @@ import collections
 from collections.abc import Mapping
 from typing import Any
 
+from .shards import laid_out_as
+
 # %% ../../nbs/store/11_keys.ipynb #c20f4b4f
 COMPILED = "_orig_mod."
 
@@ -44,6 +46,7 @@ def load_clean(module: Any, state: Mapping[str, Any], *, strict: bool = True) ->
     own = module.state_dict()
     keys = {clean: key for key, clean in clean_names(module, own).items()}
     renamed: Any = collections.OrderedDict((keys.get(name, name), value) for name, value in state.items())
+    renamed.update({key: laid_out_as(own[key], value) for key, value in renamed.items() if key in own})
     renamed._metadata = getattr(own, "_metadata", None)
     module.load_state_dict(renamed, strict=strict)
 

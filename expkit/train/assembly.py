@@ -45,7 +45,7 @@ def initialise(job: Job, model: nn.Module, train: TrainSettings, *, partial_chec
         if report:
             job.note(f"{len(report)} tensors of {init.path} did not fit, such as {report[0]}. The log lists all.")
     resting = [m for m in model.modules() if not m.training and {p.requires_grad for p in m.parameters()} == {False}]
-    model.to(job.device).train()
+    (model if job.strategy == "fsdp" else model.to(job.device)).train()
     for teacher in resting:  # what arrives frozen and in eval mode stays so
         teacher.eval()
     freeze(model, train.freeze)
@@ -69,5 +69,7 @@ def wrap_parts(job: Job, model: nn.Module, settings: FitSettings, *, turns: bool
     if turns and all(optim.settings.part for optim in settings.optims.values()):
         parts = [part_of(model, optim.settings.part, f"{optim.key}.part") for optim in settings.optims.values()]
     train = settings.train
+    if turns and job.strategy == "fsdp":
+        raise ConfigError("`fsdp` does not go with a `train_step` that takes `optimizer`. Use `zero`.", "run.strategy")
     for part in dict.fromkeys(parts):
         job.wrap(part, find_unused=train.find_unused, sync_batchnorm=train.sync_batchnorm, compile=train.compile)

@@ -11,6 +11,8 @@ import copy
 import torch
 from torch import nn
 
+from ..store.shards import is_sharded, laid_out_as
+
 # %% ../../nbs/train/05_averaging.ipynb #aa7a625c
 class Ema:
     """`module` follows `model`. Buffers are copied, not averaged.
@@ -22,9 +24,20 @@ class Ema:
 
     def __init__(self, model: nn.Module, decay: float = 0.999, *, warmup: bool = True) -> None:
         self.model, self.decay, self.warmup = model, decay, warmup
+        if any(map(is_sharded, model.parameters())):
+            raise ValueError(
+                "Under `fsdp`, make the `Ema` first. Then wrap the model and `ema.module`, and call `ema.reset()`."
+            )
         held = [value for layer in model.modules() for value in vars(layer).values() if isinstance(value, torch.Tensor)]
         computed = {id(tensor): tensor.detach().clone() for tensor in held if not tensor.is_leaf}  # as by weight_norm
         self.module = copy.deepcopy(model, computed).requires_grad_(False).eval()
+        self.reset()
+
+    @torch.no_grad()
+    def reset(self) -> None:
+        """Start again from the model's weights."""
+        for own, parameter in zip(self.module.parameters(), self.model.parameters(), strict=True):
+            own.copy_(parameter)
         narrow = (torch.bfloat16, torch.float16)
         self.exact = {i: p.float() for i, p in enumerate(self.module.parameters()) if p.dtype in narrow}
 
@@ -46,4 +59,4 @@ class Ema:
 
     def load_state_dict(self, state: dict[int, torch.Tensor]) -> None:
         for i, average in self.exact.items():
-            average.copy_(state[i])
+            average.copy_(laid_out_as(average, state[i]))

@@ -10,6 +10,7 @@ import warnings
 from typing import Any
 
 from torch import nn
+from torch.optim import Optimizer
 
 from ..config.building import build_node
 from ..config.errors import ConfigError
@@ -20,6 +21,7 @@ from ..job.job import Job
 from ..job.loop import Batches
 from ..job.nested import size_of
 from ..store.checkpoints import Checkpoint
+from ..store.keys import load_clean
 from .assembly import place_helpers, wrap_parts
 from .averaging import Ema
 from .callbacks import Callback, EarlyStop
@@ -66,16 +68,19 @@ class Trainer:
         self.train, self.rules = (train := settings.train), rules
         self.batches = job.batches(**data.train, steps=train.steps, epochs=train.epochs, group=train.accumulate)
         check_cadences(settings, rules, self.batches)
+        early_ema = self._shard(settings, optimizer) if job.strategy == "fsdp" else None
         self.optimization = Optimization(job, model, settings, self.batches, optimizer, rules.mode)
         self.batches.epochs = None  # the length is known now, and `job.epochs` does the counting
-        wrap_parts(job, model, settings, turns=takes_turns(task))
+        if job.strategy != "fsdp":  # only now is it known which parameters the optimizer's groups freeze
+            wrap_parts(job, model, settings, turns=takes_turns(task))
         self.callbacks = _callbacks(settings, rules, callbacks)
         self.progress: dict[str, Any] = {"skipped": 0, "in_a_row": 0, "validated": -1, "results": {}}
         helpers = {"task": task, **self.callbacks}
         self.stateful: dict[str, Any] = {name: thing for name, thing in helpers.items() if hasattr(thing, "state_dict")}
         job.track(model=model, progress=self.progress, **self.optimization.tracked(), **self.stateful)
-        self.ema = Ema(model, train.ema.decay, warmup=train.ema.warmup) if train.ema else None
+        self.ema = early_ema or self._make_ema()
         if self.ema:
+            self.ema.reset()
             job.track(ema=self.ema.module, **({"ema_exact": self.ema} if self.ema.exact else {}))
         self.models = {"val": model} | ({"val_ema": self.ema.module} if self.ema else {})
         self.stepper = Stepper(job, task, model, self.optimization.optimizers, train, data.even)
@@ -86,11 +91,28 @@ class Trainer:
             raise ConfigError("early stopping and plateau schedulers need validation.", "data.val")
         warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step", UserWarning)  # after a skipped step
 
+    def _make_ema(self) -> Ema | None:
+        return Ema(self.model, ema.decay, warmup=ema.warmup) if (ema := self.train.ema) else None
+
+    def _shard(self, settings: FitSettings, optimizer: Any) -> Ema | None:
+        """Sharding replaces the parameters, so it comes before the optimizer. A sharded model cannot be copied."""
+        if any(
+            isinstance(given, Optimizer)
+            for given in (optimizer.values() if isinstance(optimizer, dict) else [optimizer])
+        ):
+            raise ConfigError(
+                "`fsdp` does not go with a ready-made optimizer. Pass its class or a factory.", "run.strategy"
+            )
+        ema = self._make_ema()
+        for model in [self.model, *([ema.module] if ema else [])]:
+            wrap_parts(self.job, model, settings, turns=takes_turns(self.task))
+        return ema
+
     def load(self, checkpoint: Checkpoint) -> None:
         """Take what validation depends on from a checkpoint of another run."""
         state = checkpoint.load()
-        for prefix, module in self.models.items():
-            checkpoint.load_into(module, "ema" if prefix == "val_ema" else "model")
+        for name, module in zip(("model", "ema"), self.models.values(), strict=False):
+            load_clean(module, state[checkpoint.model_name(name)], strict=not checkpoint.meta["skipped"].get(name))
         for name in self.stateful.keys() & state.keys():
             self.stateful[name].load_state_dict(state[name])
 

@@ -20,35 +20,26 @@ from ..config.fit_settings import InitSettings
 from ..config.project import find_weights
 from ..store.checkpoints import META, Checkpoint, list_checkpoints, open_checkpoint
 from ..store.folder import Folder
-from ..store.keys import COMPILED, clean_state, load_clean, mismatches
-from ..store.packing import load_weights_only
+from ..store.foreign import read_file, script_files, weights_in
+from ..store.keys import clean_state, load_clean, mismatches
 from .patterns import matches, part_of
 
 # %% ../../nbs/train/09_weights.ipynb #34bf4699
-_HOLDERS = ("state_dict", "model", "model_state_dict", "module", "net")
-
-
-def _from_file(path: Path, name: str | None) -> Mapping[str, Any]:
-    state: Any = safetensors.torch.load_file(path) if path.suffix == ".safetensors" else load_weights_only(path)
-    holder = name or next((key for key in _HOLDERS if isinstance(state.get(key), Mapping)), None)
-    if holder and holder not in state:
-        raise ValueError(f"it has no `{holder}`, only {', '.join(list(state)[:10])}")
-    return state[holder] if holder else state  # type: ignore[no-any-return]
-
-
 def read_weights(source: str | Path, name: str | None = None) -> dict[str, Any]:
     """The state dict in a file, a checkpoint, or a run's last checkpoint, without DDP's and compile's prefixes."""
     path = find_weights(source)
     if not path.exists():
         raise ValueError("there is no such file or run")
     if path.is_dir():
-        found = [open_checkpoint(path)] if (path / META).exists() else list_checkpoints(Folder(path))
+        found = (
+            [open_checkpoint(path)]
+            if (path / META).exists()
+            else list_checkpoints(Folder(path)) or script_files(Folder(path))
+        )
         if not found:
             raise ValueError("it holds no checkpoint")
-        return dict(found[-1].load()[found[-1].model_name(name)])
-    state = {key.replace(COMPILED, ""): value for key, value in _from_file(path, name).items()}
-    wrapped = all(key.startswith("module.") for key in state)
-    return {key.removeprefix("module." * wrapped): value for key, value in state.items()}
+        return found[-1].weights(name)
+    return weights_in(read_file(path), name)
 
 # %% ../../nbs/train/09_weights.ipynb #aefa6ea7
 def _renamed(state: dict[str, Any], rules: dict[str, str], own: Mapping[str, Any]) -> dict[str, Any]:
@@ -90,8 +81,8 @@ def load_weights(model: nn.Module, init: InitSettings, key: str = "train.init") 
 # %% ../../nbs/train/09_weights.ipynb #a1368c0b
 def export_weights(checkpoint: Checkpoint, path: Path, name: str | None = None) -> int:
     """Write one of the checkpoint's models as safetensors, and return the number of tensors."""
-    state = checkpoint.load()[name := checkpoint.model_name(name)]
-    if skipped := checkpoint.meta.get("skipped", {}).get(name):
+    state = checkpoint.weights(name)
+    if checkpoint.meta.get("skipped") and (skipped := checkpoint.meta["skipped"].get(checkpoint.model_name(name))):
         warnings.warn(f"The checkpoint leaves out {len(skipped)} frozen tensors, and so does the file.", stacklevel=2)
     tensors = {key: value.contiguous().clone() for key, value in state.items() if isinstance(value, torch.Tensor)}
     path.parent.mkdir(parents=True, exist_ok=True)

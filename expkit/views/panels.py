@@ -16,6 +16,7 @@ from ..control.overview import Row, config_columns
 from ..control.record import RunRecord
 from ..control.summary import file_size, progress, shown_cell
 from ..store.checkpoints import Checkpoint, ranked
+from ..store.foreign import ScriptFile
 from ..store.journal import Edit
 from ..store.logs import brief
 from ..store.media import Media
@@ -82,6 +83,7 @@ def checkpoint_cells(checkpoint: Checkpoint, monitor: str | None, *, best: bool,
         checkpoint.metrics.get(monitor or ""),
         ["best"] * best + ["last"] * last + ["pinned"] * checkpoint.pinned,
     )
+    marks = [checkpoint.path.name] if isinstance(checkpoint, ScriptFile) else marks
     return [checkpoint.step, "" if value is None else f"{value:.5g}", file_size(checkpoint.size), ", ".join(marks)]
 
 

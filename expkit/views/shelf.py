@@ -15,6 +15,7 @@ import ipywidgets
 from ..control.cleaning import delete_checkpoint
 from ..control.run import Run
 from ..store.checkpoints import Checkpoint, ranked
+from ..store.foreign import ScriptFile
 from ..store.keys import clean_state, load_clean, mismatches
 from ..store.likeness import changed_classes
 from .live import Actions
@@ -41,10 +42,10 @@ def load_weights(checkpoint: Checkpoint, target: str) -> object:
         return f"`{name}` holds the state dicts of {', '.join(state)}."
     model, models = (
         kernel_models()[target],
-        [name for name, kind in checkpoint.meta["kinds"].items() if kind == "module"],
+        [name for name, kind in checkpoint.meta.get("kinds", {}).items() if kind == "module"],
     )
-    name = checkpoint.model_name(target if target in models else None)
-    state, partial = checkpoint.load()[name], bool(checkpoint.meta.get("skipped", {}).get(name))
+    name = checkpoint.model_name(target if target in models else None) if models else ""
+    state, partial = checkpoint.weights(name or None), bool(checkpoint.meta.get("skipped", {}).get(name))
     if problems := [
         f"`{key}` {why}" for key, why in mismatches(clean_state(model), state).items() if key in state or not partial
     ]:
@@ -82,7 +83,10 @@ class Shelf:
             "pin": lambda: checkpoint.unpin() if checkpoint.pinned else checkpoint.pin(),
             "delete": delete,
         }
-        return row(ipywidgets.HTML(), *(self.actions.button(name, action, "ek-small") for name, action in work.items()))
+        buttons = [self.actions.button(name, action, "ek-small") for name, action in work.items()]
+        for made in buttons[1:]:
+            show(made, not isinstance(checkpoint, ScriptFile))
+        return row(ipywidgets.HTML(), *buttons)
 
     def update(self, monitor: str | None, mode: str) -> None:
         checkpoints = self.run.checkpoints

@@ -114,12 +114,27 @@ def test_fsdp_checkpoint_is_sharded_safe_and_exports_as_plain_weights():
     assert not Path("ran").exists()
 
 
+class Count(nn.Module):
+    """As much of a torchmetrics object as an evaluation sees."""
+
+    def __init__(self):
+        super().__init__()
+        self._reductions, self.total = {"total": torch.sum}, torch.tensor(0)
+
+    def update(self, count):
+        self.total += count
+
+    def compute(self):
+        return self.total
+
+    def reset(self):
+        self.total = torch.tensor(0)
+
+
 def test_fsdp_evaluates_each_sample_once_with_tied_weights_and_idle_ranks():
     def train(job):
-        from torchmetrics.aggregation import SumMetric
-
         model = nn.Sequential(nn.Embedding(5, 4), nn.Linear(4, 4), nn.Linear(4, 5))
-        model[2].weight, seen = model[0].weight, SumMetric(sync_on_compute=False)
+        model[2].weight, seen = model[0].weight, Count()
         opt = torch.optim.SGD(job.wrap(model).parameters(), lr=0.1)
         job.track(opt=opt)
         for x in job.batches(torch.arange(6) % 5, batch_size=6, steps=job.cfg.steps):
@@ -136,9 +151,7 @@ def test_fsdp_evaluates_each_sample_once_with_tied_weights_and_idle_ranks():
     results = run.resume("steps=4").wait()
     assert [(r["seen"], r["ids"].tolist()) for r in results] == [(3, [0, 1, 2]), (7, [0, 1, 2, 3, 4, 0, 1])]
     assert results[1]["logit"] == pytest.approx(launch(config("steps=4"), train, nproc=3).wait()[1]["logit"], rel=1e-4)
-    assert run.last.weights()["0.weight"] is not None and torch.equal(
-        *map(run.last.weights().get, ("0.weight", "2.weight"))
-    )
+    assert torch.equal(*map(run.last.weights().get, ("0.weight", "2.weight")))
 
 
 def test_fsdp_run_is_edited_forked_and_evaluated(configs):
@@ -176,7 +189,7 @@ def misuse(job):
 )
 def test_unsupported_combination_is_refused_by_name(strategy, kind, message):
     with pytest.raises(ek.RunFailed, match=message):
-        launch({"kind": kind, "run": {"strategy": strategy}}, misuse)
+        launch({"kind": kind, "train": {"steps": 1}, "run": {"strategy": strategy}}, misuse)
 
 
 @pytest.mark.parametrize("word", ["run.precision=fp16", "train.compile=true"])

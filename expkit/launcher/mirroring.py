@@ -94,7 +94,8 @@ def _media(wandb: Any, item: Media) -> Any:
     return getattr(wandb, item.kind.title())(str(item.path), **options)
 
 
-def _copy(folder: Folder) -> None:
+def _copy(folder: Folder) -> float:
+    """Until the run halts. Returns the time of its last status."""
     import wandb
 
     from expkit.store.steps import StepTail
@@ -110,7 +111,7 @@ def _copy(folder: Folder) -> None:
         write_json(mark, {"before": tail.first}, durable=False)
         if not live:
             run.finish(exit_code=int(status.state in ("failed", "lost")))
-            return
+            return status.time
         time.sleep(0.5)
 
 
@@ -118,11 +119,10 @@ def serve() -> None:
     """The mirror's main function. Its arguments are the lock's descriptor, and the run's folder."""
     os.set_inheritable(int(sys.argv[1]), False)
     os.nice(5)
-    folder, copied = Folder(sys.argv[2]), -1
+    folder = Folder(sys.argv[2])
     try:
-        while copied < (attempts := len(Journal(folder).attempts)):  # it may have been resumed during the upload
-            _copy(folder)
-            copied = attempts if read_status(folder).state not in ("starting", "running") else -1
+        while _copy(folder) != read_status(folder).time:  # it has been resumed during the upload
+            continue
     except Exception as error:
         problem = f"The copy to Weights & Biases has failed, and the run goes on without it. {error}"
         write_log(folder, "wandb", [("WARNING", problem), ("ERROR", traceback.format_exc().rstrip())])

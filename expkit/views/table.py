@@ -37,7 +37,9 @@ class RunTable(LiveView):
         self.column = ipywidgets.Dropdown(options=["started"], description="Sort by", layout={"width": "220px"})
         self.descending = ipywidgets.Checkbox(isinstance(listed, Runs), description="Descending", indent=False)
         self.head, self.table, self.below = ipywidgets.HTML(), ipywidgets.HTML(), ipywidgets.VBox()
-        buttons: list[Any] = [self.actions.button("Compare", self._compare, tooltip=f"The first {self.COMPARED} rows")]
+        buttons: list[Any] = [
+            self.actions.button("Compare", self._show_comparison, tooltip=f"The first {self.COMPARED} rows")
+        ]
         if isinstance(listed, Sweep):
             buttons += [
                 self.actions.button("Stop", listed.stop),
@@ -62,7 +64,7 @@ class RunTable(LiveView):
     def _draw(self) -> None:
         self.table.value = panels.runs_table(self._shown(), panels.used_columns(self.rows))
 
-    def _compare(self) -> None:
+    def _show_comparison(self) -> None:
         chosen = [row["dir"] for row in self._shown() if row["status"] != "damaged"][: self.COMPARED]
         old, self.below.children = self.below.children, [ComparisonView(compare(chosen))]
         release(old)

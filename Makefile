@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST_ARGS ?=
 
-.PHONY: demo test lab lint export faults
+.PHONY: demo test lab lint export bench faults
 
 $(VENV)/.ready: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "expkit needs Python 3.11 or later: make PYTHON=...")'
@@ -35,6 +35,10 @@ export: $(VENV)/.ready
 	$(BIN)/ruff format nbs
 	$(BIN)/nbdev-clean
 	$(BIN)/nbdev-export
+
+bench: $(VENV)/.ready
+	$(BIN)/pip install --quiet --editable '.[bench]'
+	$(BIN)/python benchmarks/run.py $(BENCH_ARGS)
 
 faults: $(VENV)/.ready
 	$(BIN)/python benchmarks/faults.py

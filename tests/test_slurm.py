@@ -1,5 +1,7 @@
 """Submitted runs, on a real SLURM. The tests share one, and so run one after another."""
 
+import os
+import signal
 import subprocess
 from pathlib import Path
 
@@ -117,8 +119,8 @@ def test_job_that_slurm_rejects_or_kills_shows_why(slurm):
         run.resume()
     ask("scontrol", "release", run.slurm_job)
     until(lambda: run.status == "running")
-    ask("scancel", "--signal=KILL", "--full", run.slurm_job)
-    with pytest.raises(ek.RunFailed, match=r"SLURM job \d+ ended as|SIGKILL"):
+    os.kill(until(lambda: status_of(run).pid), signal.SIGKILL)  # as for exceeding its memory
+    with pytest.raises(ek.RunFailed, match=r"(?s)SLURM job \d+ ended as FAILED.*Killed"):
         run.wait()
 
 

@@ -98,7 +98,8 @@ def test_two_torchrun_nodes_go_on_after_one_is_killed(start):
             "--local-addr=127.0.0.1",
         ]
         quick = f"--rdzv-conf=is_host={hosts},keep_alive_interval=2,keep_alive_max_attempt=5"
-        return start(*TORCHRUN, "--nnodes=2", "--max-restarts=2", *meeting, quick, "-m", "expkit", "train", "c.yaml")
+        command = [*TORCHRUN, "--nnodes=2", "--max-restarts=2", *meeting, quick, "-m", "expkit", "train", "c.yaml"]
+        return start(*command, TORCH_DISABLE_SHARE_RDZV_TCP_STORE="1")  # or torchrun hangs when a new node joins
 
     hold = jobs.plant(8, "hold")
     first, second = node(1), node(0)

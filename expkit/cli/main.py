@@ -14,7 +14,7 @@ from typing import Any
 
 import typer
 
-from . import acting, branching, looking, submitting, tidying, training
+from . import acting, branching, looking, starter, submitting, tidying, training
 from ..config.errors import ConfigError
 from ..store.disk import RunError
 
@@ -34,7 +34,7 @@ def make_app() -> typer.Typer:
         app.command(name, context_settings={"ignore_unknown_options": True})(command)
     app.command("exec", context_settings={"allow_interspersed_args": False})(submitting.execute)
     for plain in (
-        *(looking.ls, looking.watch, looking.logs, looking.plot, branching.reproduce),
+        *(starter.init, looking.ls, looking.watch, looking.logs, looking.plot, branching.reproduce),
         *(acting.save, acting.validate, acting.pause, acting.stop),
         *(tidying.tag, tidying.pin, tidying.prune, tidying.rm),
     ):

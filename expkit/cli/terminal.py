@@ -14,7 +14,7 @@ import plotille
 from ..control.overview import Row, config_columns
 from ..control.summary import by_interest, shown_cell
 from ..store.metrics import Rows
-from ..views.series import thin
+from ..views.outlines import thin
 
 # %% ../../nbs/cli/07_terminal.ipynb #2a7881af
 def aligned(rows: list[list[str]]) -> str:

@@ -21,7 +21,9 @@ from torch.utils.data import default_collate
 def to_device(batch: Any, device: torch.device) -> Any:
     """The same structure, with its tensors on `device`."""
     if isinstance(batch, torch.Tensor):
-        return batch.to(device, non_blocking=device.type == "cuda")
+        if device.type == "cuda" and batch.is_cpu and batch.layout == torch.strided:
+            return (batch if batch.is_pinned() else batch.pin_memory()).to(device, non_blocking=True)
+        return batch.to(device)
     if isinstance(batch, Mapping):
         moved = copy.copy(batch) if isinstance(batch, MutableMapping) else {}
         moved.update({name: to_device(value, device) for name, value in batch.items()})

@@ -51,8 +51,8 @@ class Updater:
         else:
             norm = get_total_norm([g.coalesce().values() if g.is_sparse else g for g in gradients])
         if math.isfinite(size := float(norm)):
-            if local and clip_norm and (factor := clip_norm / (norm + 1e-6)) < 1:
-                torch._foreach_mul_(local, factor)
+            if local and clip_norm and size + 1e-6 > clip_norm:
+                torch._foreach_mul_(local, (clip_norm / (norm + 1e-6)).clamp(max=1))
             if local and clip_value:
                 torch._foreach_clamp_min_(local, -clip_value)
                 torch._foreach_clamp_max_(local, clip_value)

@@ -9,6 +9,7 @@ __all__ = ['Muster', 'preload', 'record_environment', 'note_signals', 'supervise
 import collections
 import dataclasses
 import functools
+import gc
 import importlib
 import os
 import shutil
@@ -35,10 +36,16 @@ if TYPE_CHECKING:
     from expkit.launcher.attempt import Attempt
 
 # %% ../../nbs/launcher/13_supervisor.ipynb #4ee7ef83
+@functools.cache
 def preload() -> None:
     """Import what every rank needs, once, before they fork. None of it touches CUDA or starts a thread pool."""
-    for name in ("torch", "torch._dynamo", "expkit.launcher.onlooking", "expkit.train.fitting"):
-        importlib.import_module(name)
+    gc.disable()  # the imports make a million objects that all stay, and looking them over takes a sixth of the time
+    try:
+        for name in ("torch", "torch._dynamo", "expkit.launcher.onlooking", "expkit.train.fitting"):
+            importlib.import_module(name)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def record_environment(plan: Plan, keeper: Keeper) -> None:

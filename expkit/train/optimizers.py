@@ -6,9 +6,11 @@
 __all__ = ['parameter_groups', 'build_optimizer']
 
 # %% ../../nbs/train/03_optimizers.ipynb #866c7db1
+import functools
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 
@@ -59,6 +61,15 @@ def _call(factory: Callable[..., Any], model: nn.Module, groups: list[dict[str, 
     check_call(factory, [bare], names, key, whole=True)
     return factory(bare[0]["params"] if len(bare) == len(bare[0]) == 1 else bare, **names)
 
+# %% ../../nbs/train/03_optimizers.ipynb #b1e8902a
+def _fused(factory: Any, groups: list[dict[str, Any]]) -> Any:
+    said = {"fused", "foreach", "differentiable"} & {*factory.keywords, *(name for group in groups for name in group)}
+    parameters = [parameter for group in groups for _, parameter in group["params"]]
+    plain = all(p.is_floating_point() and not nn.parameter.is_lazy(p) and p.is_contiguous() for p in parameters)
+    if factory.func in (torch.optim.Adam, torch.optim.AdamW) and plain and not said:
+        return functools.partial(factory, fused=True)
+    return factory
+
 
 def build_optimizer(
     model: nn.Module, optim: Optim, samples: int | None, factory: Any = None, only: list[str] | None = None
@@ -71,7 +82,7 @@ def build_optimizer(
     )
     groups = parameter_groups(model, optim, only)
     part = part_of(model, optim.settings.part, optim.key)
-    optimizer: Optimizer = _call(prepare(node, optim.key), part, groups, optim.key)
+    optimizer: Optimizer = _call(_fused(prepare(node, optim.key), groups), part, groups, optim.key)
     for name in {name for group in groups for name in group} - {"params", "name", "weight_decay", *optimizer.defaults}:
         raise ConfigError(f"{type(optimizer).__name__} has no setting `{name}`.", f"{optim.key}.groups")
     if base := optim.settings.base_batch:

@@ -1,0 +1,83 @@
+"""The time of a training step.
+
+All contenders train at once, but only one is ever awake: the others are held by SIGSTOP, supervisors included. So they
+take turns of a second, with no start-up between, and each pays for its own background work.
+"""
+
+import contextlib
+import functools
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import psutil
+from common import HERE, free_port, interleaved, job_config, report, until
+
+import expkit as ek
+from expkit.store.folder import Folder
+from expkit.store.status import read_status
+
+OURS, PEERS = ("own", "fit"), ("fabric", "accelerate", "trainer")
+
+
+class Contender:
+    def __init__(self, name: str, workload: str, ranks: int) -> None:
+        path = str(Path(f"{name}-{workload}-{ranks}.counter").resolve())
+        self.counter, self.run = np.memmap(path, np.int64, "w+", shape=ranks), None
+        if name in OURS:
+            self.run = ek.launch(job_config(name, workload, counter=path), nproc=ranks)
+            roots = [psutil.Process(until(lambda: read_status(Folder(self.run.dir)).pid))]
+        else:
+            world = {"WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks, "MASTER_ADDR": "127.0.0.1", "GROUP_RANK": 0}
+            world |= {"MASTER_PORT": free_port(), "TORCHELASTIC_RUN_ID": name}
+            command, roots = [sys.executable, HERE / "contenders.py", name, workload, "count", path], []
+            for rank in range(ranks):
+                place = {k: str(v) for k, v in (world | {"RANK": rank, "LOCAL_RANK": rank}).items() if ranks > 1}
+                with Path(f"{name}.log").open("a") as log:
+                    roots.append(psutil.Popen(command, env=os.environ | place, stdout=log, stderr=subprocess.STDOUT))
+        self.processes = roots
+
+    def settle(self) -> None:
+        until(lambda: self.counter[0] > 100)
+        self.processes = [member for root in self.processes for member in (root, *root.children(recursive=True))]
+        self.signal(signal.SIGSTOP)
+
+    def signal(self, number: int) -> None:
+        for process in self.processes:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
+
+    def turn(self, seconds: float = 1.0) -> float:
+        """Seconds per step."""
+        before, began = int(self.counter[0]), time.perf_counter()
+        self.signal(signal.SIGCONT)
+        time.sleep(seconds)
+        steps, took = int(self.counter[0]) - before, time.perf_counter() - began
+        self.signal(signal.SIGSTOP)
+        return took / steps
+
+
+@contextlib.contextmanager
+def training(names: list[str], workload: str, ranks: int) -> Iterator[dict[str, Contender]]:
+    started: dict[str, Contender] = {}
+    try:
+        for name in names:
+            started[name] = Contender(name, workload, ranks)
+            started[name].settle()
+        yield started
+    finally:
+        for contender in started.values():
+            contender.signal(signal.SIGKILL)
+
+
+def measure(rounds: int, peers: bool) -> None:
+    for ranks in (1, 2):
+        for workload in ("tensors", "dataset", "cnn"):
+            with training(["hand", *OURS, *PEERS * peers], workload, ranks) as started:
+                turns = {name: functools.partial(contender.turn) for name, contender in started.items()}
+                report(f"Step: {workload}, {ranks} rank{'s' * (ranks > 1)}", interleaved(turns, rounds), "hand")

@@ -1,3 +1,4 @@
+import compileall
 import contextlib
 import os
 import shutil
@@ -20,6 +21,9 @@ os.environ["CUDA_VISIBLE_DEVICES"] = ""
 # Tests that run side by side must not queue behind each other. A spare serves one environment, so it is set once.
 LOCKS = tempfile.TemporaryDirectory(prefix="expkit-locks-")
 os.environ["EXPKIT_LOCKS"] = LOCKS.name
+
+# Where Python may not write bytecode, each of the tests' many processes would compile the package anew.
+compileall.compile_dir(REPO / "expkit", quiet=2)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -15,12 +15,12 @@ from typing import Any
 
 from ..config.building import prepare, style_of
 from ..config.errors import ConfigError
-from ..config.fit_settings import FitSettings, fit_settings
+from ..config.fit_settings import DEFAULT_OPTIMIZER, FitSettings, fit_settings
 from ..config.loading import files_of, load_config
 from ..config.outlines import check_name
 from ..config.project import find_weights
 from ..config.resolving import resolve, with_pins
-from ..config.run_settings import RunSettings, run_settings
+from ..config.run_settings import RunSettings, run_settings, unevenness
 from ..config.tree import Tree, get, leaves, plain
 from ..launcher.devices import Placer, place
 from ..launcher.entry import entry_file
@@ -72,11 +72,8 @@ def check_config(tree: Tree, pins: Tree, fit: str | None, place: Placer = place)
             raise ConfigError("`fsdp` does not go with `train.compile`.", "run.strategy")
         if fit == "alone" and not (data.train or data.module):
             raise ConfigError("is missing. Without a function, `ek.fit` builds the data from the config.", "data.train")
-        if data.batch_size and data.batch_size % world_size and get(tree, "data.max_tokens", None) is None:
-            size = data.batch_size
-            raise ConfigError(
-                f"is global, and {world_size} ranks cannot share {size} samples evenly.", "data.batch_size"
-            )
+        if data.batch_size and not data.max_tokens and (problem := unevenness(data.batch_size, world_size)):
+            raise ConfigError(problem, "data.batch_size")
     return settings
 
 # %% ../../nbs/control/01_checking.ipynb #1d6826ca
@@ -111,7 +108,7 @@ def check_references(tree: Tree, fit: str, given: list[str], *, new: bool) -> No
     for optim in settings.optims.values():
         nodes = {f"{optim.key}.scheduler": optim.settings.scheduler or {}}
         if "optim" not in given:
-            nodes[optim.key] = optim.node if style_of(optim.node) else {"_target_": "torch.optim.AdamW", **optim.node}
+            nodes[optim.key] = optim.node if style_of(optim.node) else {"_target_": DEFAULT_OPTIMIZER, **optim.node}
         for key, node in nodes.items():
             target = str(node.get("_target_"))
             if target.startswith("torch.") and (target not in _USUAL or set(node) - {"_target_"} - _USUAL[target]):

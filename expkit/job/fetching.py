@@ -17,6 +17,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
 
+from .link import STEERING_SIGNALS
 from .nested import collate, to_device
 from .seeds import reseed
 from .sources import Source
@@ -72,7 +73,7 @@ def as_is(batch: Any) -> Any:
 
 def start_worker(then: Callable[[int], None] | None, index: int) -> None:
     """A scheduler may signal every process of a job. The worker must live on, so that its rank can save."""
-    for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
+    for number in STEERING_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     if then:
         then(index)

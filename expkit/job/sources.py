@@ -12,6 +12,7 @@ from typing import Any
 
 from torch.utils import data as torch_data
 
+from ..config.run_settings import unevenness
 from .nested import collate
 
 # %% ../../nbs/job/09_sources.ipynb #3e727b03
@@ -86,8 +87,5 @@ def describe_source(data: Any, **given: Any) -> Source:
 # %% ../../nbs/job/09_sources.ipynb #4e488186
 def check_divides(batch_size: int, world_size: int) -> None:
     """Refuse a global batch that cannot be shared evenly."""
-    if rest := batch_size % world_size:
-        near = " or ".join(str(size) for size in (batch_size - rest, batch_size - rest + world_size) if size)
-        raise ValueError(
-            f"`batch_size` is global, and {world_size} ranks cannot share {batch_size} samples evenly. Use {near}."
-        )
+    if problem := unevenness(batch_size, world_size):
+        raise ValueError(f"`batch_size` {problem}")

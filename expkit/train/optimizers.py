@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 
 from ..config.building import check_call, prepare, style_of
 from ..config.errors import ConfigError
-from ..config.fit_settings import Optim
+from ..config.fit_settings import DEFAULT_OPTIMIZER, Optim
 from ..config.targets import arguments
 from .patterns import matches, part_of, require_match
 
@@ -76,9 +76,7 @@ def build_optimizer(
 ) -> Optimizer:
     """`samples` is the number per update, for `base_batch`. A `factory` stands in for the section's target."""
     node = (
-        optim.node
-        if style_of(optim.node) and not factory
-        else {**optim.node, "_target_": factory or "torch.optim.AdamW"}
+        optim.node if style_of(optim.node) and not factory else {**optim.node, "_target_": factory or DEFAULT_OPTIMIZER}
     )
     groups = parameter_groups(model, optim, only)
     part = part_of(model, optim.settings.part, optim.key)

@@ -25,6 +25,7 @@ def test_plain_script_from_the_command_line():
     assert [(c.step, c.path) for c in run.checkpoints] == [(10, Path("out/step_10.pt").resolve())]
     model = run.last.load_into(torch.nn.Linear(4, 1))
     assert torch.equal(model.bias, torch.load("out/step_10.pt", weights_only=False)["model"]["module.bias"])
+    assert len(set(Path("notes.txt").read_text().split())) == 2
     run.prune(), run.delete()
     assert not run.dir.exists() and len(list(Path("out").iterdir())) == 2
 

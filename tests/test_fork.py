@@ -54,7 +54,7 @@ def test_fork_has_the_edits_up_to_its_step_and_none_after():
     parent.wait()
     shutil.rmtree(parent.checkpoints[0].path)
     other = forked(parent, "momentum=0.1", step=10)
-    assert "replays 10 steps from the start" in other.notes[0] and other.approximate is None
+    assert "replays 10 steps from the start" in other.logs() and not other.notes and other.approximate is None
     assert [(e.step, e.key) for e in other.edits] == [(5, "lr"), (8, "batch"), (11, "momentum")]
     pd.testing.assert_frame_equal(curves(other).loc[:11], curves(parent).loc[:11], check_exact=True)
 

@@ -144,3 +144,11 @@ def test_snapshot_and_environment(project, monkeypatch):
 def test_result_that_cannot_be_kept_does_not_fail_the_run():
     run = ek.launch({}, lambda job: {"model": torch.nn.ReLU()})
     assert run.wait() is None and "`result.model` is a ReLU" in run.notes[0]
+
+
+def test_likely_slips_get_a_warning():
+    with pytest.warns(UserWarning, match="`rnu`. Did you mean `run`"):
+        first = ek.launch({"rnu": {"seed": 1}}, jobs.endless)
+    with pytest.warns(UserWarning) as caught:
+        ek.launch({"rnu": {"seed": 1}}, jobs.endless)
+    assert f"{first.name} has the same config, and is still going" in str(caught[-1].message)

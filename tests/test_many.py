@@ -169,3 +169,18 @@ def test_retention_spares_a_pinned_checkpoint():
     (pinned := run.save()).pin()
     run.save(), run.stop()
     assert run.checkpoints == [pinned, run.last]
+
+
+def test_best_comes_first_and_unclear_words_are_refused():
+    def score(job):
+        for _ in job.batches(range(2), batch_size=1):
+            job.log(score=job.cfg.lr)
+
+    cfg = {"lr": 0, "width": 4, "run": {"checkpoint": {"monitor": "score", "mode": "max"}}}
+    low, high = (ek.launch(cfg, score, overrides=[f"lr={lr}"]) for lr in (1, 2))
+    low.wait(), high.wait()
+    assert ek.runs().by("best") == [high, low] and ek.runs().where("width=4") == [low, high]
+    for ask in (lambda: ek.runs().by("lrr"), lambda: ek.runs().where("lrr<1")):
+        with pytest.raises(ek.RunError, match="Did you mean `lr`"):
+            ask()
+    assert "Say which" in cli("rm", "score", check=False).stderr and ek.open_run("score") == high

@@ -109,16 +109,18 @@ def test_job_that_slurm_rejects_or_kills_shows_why(slurm):
     run = ek.runs()[-1]
     assert run.status == "failed" and "nowhere" in status_of(run).failure["summary"]
 
-    run.resume(slurm={"setup": ["echo no such module >&2", "exit 3"]})
+    run.resume("+workers=1", slurm={"setup": ["echo no such module >&2", "exit 3"]})
     with pytest.raises(ek.RunFailed, match=r"(?s)ended as FAILED.*no such module"):
         run.wait()
 
-    run.resume(slurm={"setup": [], "additional_parameters": {"hold": True}})
+    with pytest.warns(UserWarning, match="its changes hold now"):
+        run.resume(slurm={"setup": [], "additional_parameters": {"hold": True}})
     until(lambda: "JobHeld" in status_of(run).waiting)
     with pytest.raises(ek.RunError, match="queued already"):
         run.resume()
     ask("scontrol", "release", run.slurm_job)
     until(lambda: run.status == "running")
+    assert run.config.workers == 1
     os.kill(until(lambda: status_of(run).pid), signal.SIGKILL)  # as for exceeding its memory
     with pytest.raises(ek.RunFailed, match=r"(?s)SLURM job \d+ ended as FAILED.*Killed"):
         run.wait()

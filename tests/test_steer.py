@@ -246,7 +246,8 @@ def test_what_cannot_restart_is_refused_before_anything_stops():
             job.log(x=job.cfg.lr)
 
     run, other = (ek.launch({"lr": 0.1, "scale": 1}, fn) for fn in (untracked, loopless))
-    pids = until(lambda: status_of(run).rank_pids)
+    reach(run, 1)
+    pids = status_of(run).rank_pids
     for refused, why in (
         (lambda: run.set("lr=1"), "stepped untracked"),
         (run.fork, "stepped untracked"),

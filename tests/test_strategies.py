@@ -161,6 +161,12 @@ def test_fsdp_run_is_edited_forked_and_evaluated(configs):
     assert f"{run.wait()['val/loss']:.6g}" in cli("eval", run.dir, "--checkpoint", "last").stdout
 
 
+@pytest.mark.parametrize("name", ["multi_loss", "diffusion_ema"])
+def test_recipe_that_logs_samples_runs_under_fsdp(name, configs):
+    run = launch(f"{name}.yaml", None, "run.strategy=fsdp", "train.steps=2")
+    assert run.last.step == 2 and list(run.dir.glob("media/*.png"))
+
+
 def misuse(job):
     model, kind = jobs.network(4), job.cfg.kind
     early = torch.optim.SGD(model.parameters(), lr=0.1)
@@ -192,7 +198,7 @@ def test_unsupported_combination_is_refused_by_name(strategy, kind, message):
         launch({"kind": kind, "train": {"steps": 1}, "run": {"strategy": strategy}}, misuse)
 
 
-@pytest.mark.parametrize("word", ["run.precision=fp16", "train.compile=true"])
+@pytest.mark.parametrize("word", ["run.precision=fp16", "train.compile=true", "train.find_unused=true"])
 def test_unsupported_setting_is_refused_before_the_launch(word, configs):
     with pytest.raises(ek.ConfigError, match=word.split("=")[0]):
         ek.launch("digits.yaml", overrides=["run.strategy=fsdp", word])

@@ -127,8 +127,9 @@ def test_mpirun_with_a_folder_and_a_failure(start):
     assert not list(Path().glob(".rendezvous*"))
 
 
-def by_hand(start, rank, port, *words):
-    place = {"RANK": str(rank), "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}
+def by_hand(start, rank, port, *words, restarts=0):
+    place = {"SLURM_JOB_ID": "7", "SLURM_RESTART_COUNT": str(restarts)}
+    place |= {"RANK": str(rank), "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}
     return start(
         *EXPKIT, f"--local-rank={rank}", "train", "c.yaml", f"run.rendezvous=127.0.0.1:{port}", *words, **place
     )
@@ -137,8 +138,8 @@ def by_hand(start, rank, port, *words):
 def test_term_to_any_process_saves_and_a_killed_one_is_named(start):
     write_config("endless", "run.checkpoint.every=null", "run.backend=gloo")
     (port,) = free_ports(1)
-    for number, codes in ((signal.SIGTERM, [143, 143]), (signal.SIGKILL, [1, -9])):
-        processes = [by_hand(start, rank, port, "--dir", "d", "--resume") for rank in (0, 1)]
+    for restarts, number, codes in ((0, signal.SIGTERM, [143, 143]), (1, signal.SIGKILL, [1, -9])):
+        processes = [by_hand(start, rank, port, "--dir", "d", restarts=restarts) for rank in (0, 1)]
         until(lambda: Path("d/run.json").exists() and status_of(ek.open_run("d")).speed)
         processes[1].send_signal(number)
         assert [process.wait(60) for process in processes] == codes

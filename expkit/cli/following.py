@@ -69,12 +69,13 @@ def show_until_halted(run: Run, logs: LogTail, draw: str | None = None) -> Statu
             time.sleep(0.1)
 
 
-def follow_sweep(sweep: "Sweep", *, detach: bool) -> None:
-    """Print how it stands whenever that changes, and its table at the end."""
+def follow_sweep(sweep: "Sweep", *, detach: bool, owns: bool = True) -> None:
+    """Print how it stands whenever that changes, and its table at the end. Ctrl-C stops a sweep that it `owns`."""
     print(sweep.dir if detach else f"Sweep folder: {sweep.dir}", flush=True)
     if detach:
         return
-    with passing_signals([]) as stops:
+    with contextlib.ExitStack() as stack:
+        stops = stack.enter_context(passing_signals([])) if owns else []
         shown = ""
         while sweep.status == "running":
             if stops:

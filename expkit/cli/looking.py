@@ -14,10 +14,10 @@ from typing import Annotated
 import typer
 
 from .terminal import runs_table
-from .training import RunName
+from .training import RunName, sweep_named
 from ..config.project import find_project
 from ..control.listing import open_run
-from ..control.overview import FIELDS, config_columns, matching, rows_of, sorted_rows
+from ..control.overview import matching, public, rows_of, sorted_rows
 from ..store.disk import RunError
 from ..store.folder import Folder, find_folders
 from ..store.logs import LogTail, log_path
@@ -28,16 +28,15 @@ def ls(
     root: Annotated[Path | None, typer.Argument(help="Where to look; by default the runs folder.")] = None,
     where: Annotated[list[str] | None, typer.Option(help="Such as status=failed, tag=x, lr<0.1, or text.")] = None,
     sort: Annotated[str | None, typer.Option(help="A column or a config key, such as `best`.")] = None,
-    reverse: Annotated[bool, typer.Option("--reverse", help="Sort from high to low.")] = False,
+    reverse: Annotated[bool, typer.Option("--reverse", help="Sort the other way.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print a JSON list.")] = False,
 ) -> None:
     """List the runs, oldest first, with the config keys that differ between them."""
-    rows = rows_of(find_folders(root := (root or find_project().runs).resolve()))
-    if sort and rows and sort not in (columns := [*FIELDS, *config_columns(rows)]):
-        raise typer.BadParameter(f"there is no column `{sort}`. There are: {', '.join(columns)}.")
+    root = (root if root and root.exists() else find_project().runs / (root or "")).resolve()
+    rows = rows_of(find_folders(root))
     rows = sorted_rows(matching(rows, where or ()), sort or "started", descending=reverse)
     if as_json:  # JSON has no NaN
-        return print(json.dumps(json.loads(json.dumps(rows), parse_constant=str), indent=1))
+        return print(json.dumps(json.loads(json.dumps(public(rows)), parse_constant=str), indent=1))
     print(runs_table(rows) if rows else f"No {'such ' * bool(where)}runs in {root}.")
 
 
@@ -45,9 +44,13 @@ def watch(
     run: RunName, metric: Annotated[str | None, typer.Option(help="What to draw; by default the loss.")] = None
 ) -> None:
     """Follow a run until it halts, with its curve. Ctrl-C leaves it going."""
-    from expkit.cli.following import outcome, show_until_halted
+    from expkit.cli.following import follow_sweep, outcome, show_until_halted
 
+    if sweep := sweep_named(run):
+        return follow_sweep(sweep, detach=False, owns=False)
     found = open_run(run)
+    if metric and found.status in HALTED and metric not in (known := list(map(str, found.metrics()))):
+        raise RunError(f"There is no metric `{metric}`. There are: {', '.join(known)}.")
     raise typer.Exit(outcome(found, show_until_halted(found, LogTail(Folder(found.dir), back=4000), metric or "")))
 
 
@@ -62,10 +65,11 @@ def plot(
     by_time: Annotated[bool, typer.Option("--time", help="Training time on the x axis.")] = False,
 ) -> None:
     """Draw curves into a PNG."""
+    from expkit.control.comparing import compare
     from expkit.views.series import Look, Source, gather_groups
     from expkit.views.still import draw
 
-    sources = [Source(open_run(name)) for name in runs]
+    sources = [Source(run) for run in compare(runs).runs]
     for source in sources:
         source.update()
     groups = gather_groups(sources, metric)

@@ -13,7 +13,7 @@ from typing import Annotated
 import typer
 
 from .training import RunName, sweep_named
-from ..control.listing import open_run
+from ..control.listing import find_run, open_run
 from ..control.run import Run
 from ..store.disk import RunError
 
@@ -53,7 +53,7 @@ def pin(
 def _for_each(names: list[str], action: Callable[[Run], object]) -> bool:
     runs, refused = list[Run](), False
     for name in names:
-        runs += sweep.runs if (sweep := sweep_named(name)) else [open_run(name)]
+        runs += sweep.runs if (sweep := sweep_named(name)) else [find_run(name, exactly=True)]
     for run in dict.fromkeys(runs):
         try:
             print(action(run))

@@ -61,7 +61,7 @@ def slurm_options(words: list[str] | None) -> dict[str, Any] | None:
     for name, equals, text in (word.partition("=") for word in words or ()):
         if not equals:
             raise typer.BadParameter(f"--slurm takes KEY=VALUE, not `{name}`.")
-        value = int(text) if text.isdecimal() else {"true": True, "null": None}.get(text, text)
+        value = int(text) if text.isdecimal() else {"true": True, "false": False, "null": None}.get(text, text)
         put(options, name, [*options.get(name, []), text] if name in ("setup", "teardown", "srun_args") else value)
     return options or None
 

@@ -17,7 +17,7 @@ from .errors import halt_error
 from ..store.commands import send, take_reply
 from ..store.disk import RunError
 from ..store.folder import Folder
-from ..store.slurm import slurm
+from ..store.slurm import cancel
 from ..store.status import HALTED, Status, claim, is_parked, read_status, stored_status, write_status
 
 # %% ../../nbs/control/06_asking.ipynb #b862f403
@@ -75,7 +75,7 @@ def ask_to_stop(folder: Folder, *, force: bool = False) -> None:
             if (status := stored_status(folder)).state not in HALTED and (status.queue or status.job):
                 write_status(folder, dataclasses.replace(status, state="stopped", queue=None, waiting=None))
                 if status.job:  # if this fails, the job will start, find the run stopped, and end
-                    slurm("scancel", "--", status.job)
+                    cancel(status.job)
             os.close(lock)
     if status.state not in HALTED:
         send(folder, "stop", **({"patience": 0} if force else {}))

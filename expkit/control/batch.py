@@ -48,13 +48,14 @@ def read_options(given: Mapping[str, Any]) -> dict[str, Any]:
     """Checked, and under one spelling each."""
     options = {}
     for spelt, value in given.items():
-        name = _SPELLINGS.get(name := str(spelt).replace("-", "_").removeprefix("slurm_"), name)
+        name = _SPELLINGS.get(word := str(spelt).replace("-", "_").removeprefix("slurm_"), word)
         value = [value] if name in _LISTS and isinstance(value, str) else value
         if name not in ("setup", "teardown") and not all(text.isprintable() for text in _texts(value)):
             raise ConfigError("holds a line break or a control character.", f"slurm.{name}")
         if name in _COUNTS and value is not None and (type(value) is not int or value < (not name.startswith("gpus"))):
             raise ConfigError(f"expected a whole number, but got {value!r}.", f"slurm.{name}")
-        value = f"{round(float(given[spelt]) * 1024)}M" if str(spelt) == "mem_gb" else value
+        value = f"{round(float(given[spelt]) * 1024)}M" if word == "mem_gb" else value
+        value = None if value is False and name == "exclusive" else value
         options[name] = minutes(value) if name == "time" and value is not None else value
     return options
 
@@ -62,7 +63,7 @@ def read_options(given: Mapping[str, Any]) -> dict[str, Any]:
 def count_tasks(options: Mapping[str, Any], nproc: int | None, usual: int | None) -> int:
     """`nproc` was asked for now, and `usual` is what the run had before."""
     nodes, tasks = options.get("nodes") or 1, options.get("ntasks_per_node")
-    gres = re.search(r"gpu(?::[^:,]+)?:(\d+)", str(options.get("gres")))
+    gres = re.search(r"gpu(?::[^:,]+)?:(\d+)(?=,|$)", str(options.get("gres")))
     gpus = options.get("gpus_per_node") or (int(gres[1]) if gres else 0)
     ranks = nproc or nodes * (tasks or gpus) or (usual if usual and usual % nodes == 0 else nodes)
     if ranks % nodes or (tasks and tasks * nodes != ranks):
@@ -106,6 +107,7 @@ def make_executor(place: Path, options: Mapping[str, Any], ranks: int, name: str
     defaults = {"job_name": re.sub(r"[^\w.-]+", "-", name), "time": None, "wckey": None, "signal_delay_s": delay}
     srun_args = [*given.get("srun_args", []), *[f"--cpus-per-task={cpus}"] * bool(cpus)]  # srun does not inherit it
     flags = {"requeue": True, **given.get("additional_parameters", {})}
+    flags = {flag: value for flag, value in flags.items() if value is not False and value is not None}
     fixed = {"ntasks_per_node": ranks // given.get("nodes", 1), "srun_args": srun_args, "additional_parameters": flags}
     executor.update_parameters(**defaults | given | fixed)
     return executor

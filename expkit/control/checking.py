@@ -68,8 +68,9 @@ def check_config(tree: Tree, pins: Tree, fit: str | None, place: Placer = place)
             raise ConfigError("is missing. Without a function, `ek.fit` builds the model from the config.", "model")
         data = (found := fit_settings(sections, strict=fit == "alone")).data
         _check_validation(found, may_have_data=fit != "alone")
-        if settings.strategy == "fsdp" and found.train.compile not in (False, None):
-            raise ConfigError("`fsdp` does not go with `train.compile`.", "run.strategy")
+        for name in ("compile", "find_unused") if settings.strategy == "fsdp" else ():
+            if getattr(found.train, name) is not False:
+                raise ConfigError(f"`fsdp` does not go with `train.{name}`. Use `zero`.", "run.strategy")
         if fit == "alone" and not (data.train or data.module):
             raise ConfigError("is missing. Without a function, `ek.fit` builds the data from the config.", "data.train")
         if data.batch_size and not data.max_tokens and (problem := unevenness(data.batch_size, world_size)):

@@ -44,6 +44,8 @@ class Freed:
 @contextlib.contextmanager
 def _while_halted(folder: Folder, dry_run: bool) -> Iterator[None]:
     """Holds the run's lock, so that nobody resumes it meanwhile."""
+    if not folder.exists():
+        raise RunError(f"{folder.path} has been deleted or moved already.")
     if (state := read_status(folder).state) in LIVE:
         raise RunError(f"{folder.path.name} is {state}. Stop it first.")
     with contextlib.ExitStack() as stack:

@@ -137,6 +137,8 @@ class RunRecord:
         return hash(self.dir)
 
     def __repr__(self) -> str:
+        if not self._folder.exists():
+            return f"<Run {self.name}: deleted>"
         status = read_status(self._folder)
         more = f" of {status.total}" * bool(status.total) + f"; {status.waiting}" * bool(status.waiting)
         return f"<Run {self.name}: {status.state} at step {status.step}{more}>"

@@ -6,8 +6,10 @@
 __all__ = ['Function', 'show', 'Run']
 
 # %% ../../nbs/control/12_run.ipynb #db078e2c
+import math
 import os
 import sys
+import time
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -24,6 +26,7 @@ from ..store.checkpoints import Checkpoint
 from ..store.commands import send
 from ..store.disk import RunError
 from ..store.results import read_result
+from ..store.slurm import cancel
 from ..store.status import Status, is_parked, read_status
 
 if TYPE_CHECKING:
@@ -74,7 +77,13 @@ class _Live(RunRecord):
     def stop(self, timeout: float | None = None, *, force: bool = False) -> None:
         """Save, end the processes, and return once they are gone. `force` kills them without saving."""
 
+        deadline = time.monotonic() + 10 if force and (job := self.slurm_job) else math.inf
+
         def look() -> Status | None:
+            nonlocal deadline
+            if time.monotonic() > deadline:
+                deadline = math.inf
+                cancel(str(job))
             if is_parked(read_status(self._folder)):  # its job has given way before it saw the request
                 ask_to_stop(self._folder)
             return halted(self._folder)

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from ..config.errors import ConfigError
-from ..config.overrides import apply_overrides, named_keys
+from ..config.overrides import apply_overrides, named_keys, overrides_between
 from ..config.parse import dump_yaml
 from ..config.project import find_project
 from ..config.resolving import pin
@@ -25,6 +25,7 @@ from ..config.tree import ABSENT, Tree, get, put
 from .checking import check_function, check_start
 from .detecting import fit_use
 from .sites import HERE, Site
+from .submitting import REQUEST, pending_request
 from ..launcher.entry import entry_file, save_code
 from ..launcher.planning import Plan, plan_next
 from ..launcher.shipping import saved_shipment, ship
@@ -32,7 +33,7 @@ from ..store.code import SavedCode
 from ..store.commands import new_ticket
 from ..store.disk import RunError, write_whole
 from ..store.folder import Folder, check_free, new_folder
-from ..store.journal import Entry, Journal, edit_records, record, requested
+from ..store.journal import Entry, Journal, edit_records, edited, record, requested
 from ..store.status import HALTED, SCRIPT, Status, claim, read_status, stored_status, write_status
 
 # %% ../../nbs/control/04_starting.ipynb #a575527f
@@ -149,6 +150,14 @@ def _check_resumable(folder: Folder, status: Status, changed: bool) -> None:
         raise RunError(f"{folder.path.name} has finished, at step {status.step}. To go on, give it more steps.")
 
 
+def _carried_over(journal: Journal) -> tuple[list[str], Entry]:
+    """The overrides and the code that were given to a SLURM job which ended before it could try them."""
+    change = {"step": 0, "code": 0} | pending_request(journal).get("change", {})
+    words = overrides_between(journal.config(), edited(journal.config(), [change]))
+    code = {name: change[name] for name in ("code", "fit", "given") if name in change and change["code"] > journal.code}
+    return [word for word in words if not word.lstrip("+").startswith("run.nproc=")], code
+
+
 def start_again(
     folder: Folder, overrides: Sequence[str], fn: Function | None, code: str, site: Site, *, once: bool
 ) -> Plan:
@@ -161,15 +170,23 @@ def start_again(
         if before.state not in HALTED:  # nobody had the last word
             before = status if status.state in HALTED else dataclasses.replace(before, state="lost")
         before.time = time.time()
-        words = [*overrides, *site.overrides(journal)]
-        revision = Revision(journal, words, fn, code, site)
-        _check_resumable(folder, before, revision.changes and bool(overrides or revision.new_code))
-        more = revision.keep_code(journal) | {"words": list(overrides) if once else []}
+        carried, new_code = _carried_over(journal)
+        revision = Revision(journal, [*carried, *overrides, *site.overrides(journal)], fn, code, site)
+        _check_resumable(
+            folder, before, bool(new_code) or (revision.changes and bool(carried or overrides or revision.new_code))
+        )
+        more = (revision.keep_code(journal) or new_code) | {"words": list(overrides) if once else []}
+        if carried or new_code:
+            revision.notes.append(
+                f"The last job never started, so its changes hold now: {' '.join(carried) or 'its code'}."
+            )
         plan = plan_next(
             folder, lambda first: requested(journal, first, revision.tree, revision.named) | more, site.place
         )
         plan.notes, plan.before = plan.notes + revision.notes, before
-        plan.ticket = new_ticket() if plan.checkpoint and (revision.new_code or "edits" in plan.entry) else None
+        plan.ticket = new_ticket() if plan.checkpoint and ("code" in more or "edits" in plan.entry) else None
         plan.must_advance = bool(plan.ticket) and before.state == "finished"
+        if site.is_here:
+            (folder.slurm / REQUEST).unlink(missing_ok=True)
         site.begin(plan, lock)
     return plan

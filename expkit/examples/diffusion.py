@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.fsdp import register_fsdp_forward_method
 from torch.nn import functional
 
 from ..config.building import build
@@ -68,6 +69,9 @@ class ShowSamples(Callback):
     """Logs a grid from the model's `sample` at each validation."""
 
     def on_validation(self, job: Job, model: Any, results: dict[str, Any]) -> None:
+        sampler = next(module for module in model.modules() if hasattr(module, "sample"))
+        if job.strategy == "fsdp" and "sample" not in vars(sampler):  # it needs whole weights, as `forward` does
+            register_fsdp_forward_method(sampler, "sample")
+        samples = sampler.sample(36, job.device)
         if job.rank == 0:
-            sampler = next(module for module in model.modules() if hasattr(module, "sample"))
-            job.log_image("samples", sampler.sample(36, job.device))
+            job.log_image("samples", samples)

@@ -73,8 +73,9 @@ class ShowRestored(Callback):
         self.data = NoisyPatches("val")
 
     def on_validation(self, job: Job, model: Any, results: dict[str, Any]) -> None:
+        tiles = [self.data[i] for i in (35, 45, 55, 95)]
+        noisy, clean = (torch.stack([tile[name] for tile in tiles]).to(job.device) for name in ("noisy", "clean"))
+        with torch.no_grad():
+            restored = model(noisy)  # on all ranks, as a sharded model needs
         if job.rank == 0:
-            tiles = [self.data[i] for i in (35, 45, 55, 95)]
-            noisy, clean = (torch.stack([tile[name] for tile in tiles]).to(job.device) for name in ("noisy", "clean"))
-            with torch.no_grad():
-                job.log_image("restored", torch.cat([noisy, model(noisy), clean], dim=3))
+            job.log_image("restored", torch.cat([noisy, restored, clean], dim=3))

@@ -16,7 +16,7 @@ import torch
 
 from ..config.run_settings import RunSettings
 from .job import Job
-from .link import COMPLETED, FLUSHED, Halt
+from .link import COMPLETED, FLUSHED, Halt, OutOfStep
 from .rank import Rank
 from .sharding import HINT
 from ..store.disk import RunError
@@ -102,7 +102,7 @@ def run_function(rank: Rank, function: Callable[[Job], Any]) -> dict[str, Any]:
         except Halt as halt:
             return halt.details
         except RuntimeError as error:
-            if rank.mesh and "DTensor" in str(error):
+            if rank.mesh and ("DTensor" in str(error) or isinstance(error, OutOfStep)):
                 error.add_note(HINT)
             raise
         except SystemExit as request:

@@ -42,7 +42,11 @@ def shard(rank: Rank, model: nn.Module, blocks: list[nn.Module]) -> None:
     for parameter in model.parameters():
         setattr(parameter, REPLACED, True)
     for module in [*_self_contained(model, blocks), model]:
-        fully_shard(module, mesh=rank.mesh, reshard_after_forward=True)
+        sharded = fully_shard(module, mesh=rank.mesh, reshard_after_forward=True)
+        if hasattr(
+            sharded, "set_reduce_scatter_unused_params"
+        ):  # or one rank's gradient may be added to another weight's
+            sharded.set_reduce_scatter_unused_params(True)
 
     def before_gathering(*_: Any) -> None:
         rank.peers.advance()  # a rank that waits for this one in a poll learns that it will not come
@@ -57,7 +61,7 @@ def shard(rank: Rank, model: nn.Module, blocks: list[nn.Module]) -> None:
 
 HINT = (
     "Under `run.strategy=fsdp`, weights are whole only inside the `forward` of the wrapped model and of its blocks. "
-    "Call those and not their parts, or name other classes in `run.blocks`."
+    "Call those and not their parts, on all ranks alike and in callbacks too, or name other classes in `run.blocks`."
 )
 
 # %% ../../nbs/job/20_sharding.ipynb #1cf0be98

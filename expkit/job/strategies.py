@@ -28,8 +28,10 @@ def distribute(rank: Rank, model: nn.Module, find_unused: bool, compile: Mapping
         )
     if settings.activation_checkpointing:
         recompute(blocks)
-    if rank.mesh and compile is not None:
-        raise ValueError("`run.strategy=fsdp` does not go with `compile`.")
+    if rank.mesh and (find_unused or compile is not None):
+        raise ValueError(
+            f"`run.strategy=fsdp` does not go with `{'find_unused' if find_unused else 'compile'}`. Use `zero`."
+        )
     if rank.mesh:
         shard(rank, model, blocks)
         return []

@@ -29,7 +29,9 @@ from ..store.status import SILENCE
 # %% ../../nbs/launcher/29_agents.ipynb #21c32133
 def start_rank(world: World, order: dict[str, Any], locks: list[int]) -> Ranks:
     """The supervisor does not know this node, so the rank's place on it is filled in here."""
-    placement = world.place(RunSettings(devices=order["devices"], backend=order["venue"]["backend"]))
+    placement = (world := world.among(order["hosts"])).place(
+        RunSettings(devices=order["devices"], backend=order["venue"]["backend"])
+    )
     here: dict[str, Any] = {"local_rank": world.local_rank, "device": placement.device(world.local_rank)}
     assignment = dataclasses.replace(Assignment(**order["assignment"]), rank=world.rank, **here)
     deadline = time.monotonic() + 30  # a network file system may take a moment to show a new folder

@@ -13,7 +13,7 @@ import time
 from typing import Any
 
 from ..config.spans import seconds
-from ..job.link import COMPLETED, FLUSHED, STEERING_SIGNALS, TICKS
+from ..job.link import COMPLETED, DUMP, FLUSHED, STEERING_SIGNALS, TICKS
 from ..job.watching import NO_LOOP
 from .causes import Failure, first_cause
 from .desk import Desk
@@ -21,7 +21,6 @@ from .keeper import Keeper
 from .output import Output, format_stack
 from .planning import Plan
 from .ranks import Team
-from .worker import DUMP
 from ..store.code import SavedCode
 from ..store.commands import receive
 from ..store.logs import write_log

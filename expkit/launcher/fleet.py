@@ -32,7 +32,13 @@ class Fleet:
         (assignments, venue), self.beat, agent.locks = assign(plan), time.monotonic(), [lock]
         meeting = {"host": self.line.host, "port": self.line.port, "prefix": f"{self.line.session}/{self.serial}/"}
         order = {"assignment": dataclasses.asdict(assignments[0]), "venue": dataclasses.asdict(venue) | meeting}
-        self._order_all("start", serial=self.serial, devices=plan.settings.devices, **order)
+        self._order_all(
+            "start",
+            serial=self.serial,
+            hosts=[hello["host"] for hello in self.line.hellos],
+            devices=plan.settings.devices,
+            **order,
+        )
 
     def _order_all(self, do: str, **details: Any) -> None:
         for rank in self.ranks:

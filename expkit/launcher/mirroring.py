@@ -106,7 +106,8 @@ def _copy(folder: Folder) -> float:
         live = (status := read_status(folder)).state in ("starting", "running", "paused")
         if (journal := Journal(folder)).entries != entries and (entries := journal.entries):
             run.config.update(_config(journal), allow_val_change=True)
-        for step, logged in tail.read(status.flushed if live else math.inf):
+        cut_short = status.state in ("failed", "lost") and journal.attempts[-1:] and journal.attempts[-1]["ranks"] > 1
+        for step, logged in tail.read(status.flushed if live or cut_short else math.inf):  # no mean of only some ranks
             run.log(logged.scalars | {item.name: _media(wandb, item) for item in logged.media}, step=step, commit=True)
         write_json(mark, {"before": tail.first}, durable=False)
         if not live:

@@ -39,10 +39,9 @@ class ScriptAttempt(Attempt):
         codes, heard = self.ranks.exit_codes(), self.heard
         self.ticks += heard.listen(0.02)
         if self.stopping:
-            ended = all(
-                code is not None or rank in {e["rank"] for e in heard.errors} for rank, code in enumerate(codes)
-            )
-            return "stopped" if ended or time.monotonic() - self.stop_asked >= self.patience else None
+            return "stopped" if None not in codes or time.monotonic() - self.stop_asked >= self.patience else None
+        if heard.errors and codes[heard.errors[0]["rank"]] is None and time.monotonic() - heard.errors[0]["time"] < 1.5:
+            return None  # it may be flushing its files
         final = bool(heard.errors) and time.monotonic() - heard.errors[0]["time"] > 0.4
         exits, returned = {i: code for i, code in enumerate(codes) if code}, [i for i, c in enumerate(codes) if c == 0]
         self.failure = first_cause(heard.errors, exits, returned, final=final)

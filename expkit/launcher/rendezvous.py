@@ -45,8 +45,9 @@ def _serve(world: World, address: str | None, note: Path) -> Line:
         address or f"{'127.0.0.1' if world.local_size == world.size else socket.gethostname()}:0"
     ).rpartition(":")
     try:
-        local = world.local_size == world.size and host in ("127.0.0.1", "localhost")
-        listener = socket.create_server(("127.0.0.1" if local else "", int(port)), backlog=4096)
+        listener = socket.create_server(
+            ("127.0.0.1" if host in ("127.0.0.1", "localhost") else "", int(port)), backlog=4096
+        )
     except (OSError, OverflowError) as error:
         raise RunError(f"Rank 0 cannot listen at {address}: {error}. Set `run.rendezvous` to another port.") from None
     line = Line(None, host, listener.getsockname()[1], "")
@@ -80,7 +81,7 @@ Found = TypeVar("Found")
 def rendezvous(world: World, settings: RunSettings, shared: Path) -> Line:
     """Returns when all processes have met. `shared` is a folder that all of them see."""
     limit, began = seconds(settings.rendezvous_timeout), time.monotonic()
-    hello = {"origin": world.origin, "again": world.may_be_again}
+    hello = {"origins": world.origins, "host": socket.gethostname()}
     address, note = settings.rendezvous or world.address, shared / f".rendezvous-{world.key}.json"
 
     def wait(look: Callable[[], Found | None], missing: Callable[[], str]) -> Found:
@@ -109,5 +110,5 @@ def rendezvous(world: World, settings: RunSettings, shared: Path) -> Line:
         )
     finally:
         note.unlink(missing_ok=True)
-    line.hellos = list(confirmed.values())
+    line.hellos = [confirmed[rank] for rank in range(world.size)]
     return line

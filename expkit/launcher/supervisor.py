@@ -114,7 +114,9 @@ def _run_attempts(
         if state == "probed":
             keeper.answer(str(plan.ticket))
             plan = first
-        if state == "stopped" and keeper.status.job and keeper.stopped_by and None not in keeper.stopped_by:
+        if state != "finished" and keeper.status.job and keeper.stopped_by and None not in keeper.stopped_by:
+            if failure:  # the signal went to every process, and one of the user's may have died of it
+                keeper.note(f"While its job was being ended: {failure['summary']}")
             if attempt and attempt.committed:
                 keeper.export(plan, None)
             return functools.partial(give_way, keeper)

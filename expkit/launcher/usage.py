@@ -45,7 +45,7 @@ class Meter:
     def _rank(self, pid: int, period: float) -> dict[str, float]:
         with contextlib.suppress(psutil.Error):
             if pid not in self.families or self.readings % 10 == 0:  # finding them reads every process's entry
-                self.families[pid] = [rank := psutil.Process(pid), *rank.children(recursive=True)]
+                self.families[pid] = [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]
             rank, family = self.families[pid][0], [member for member in self.families[pid] if member.is_running()]
             seconds, before = sum(sum(process.cpu_times()[:4]) for process in family), self.seconds.get(pid, 0.0)
             self.seconds[pid] = seconds

@@ -101,11 +101,12 @@ def _unattended(folder: Folder, status: Status) -> Status:
     """The truth about a status that claims to be live, with no process behind it."""
     bare = dataclasses.replace(status, speed=None, stall=None, waiting=None, usage=[], rank_pids=[])
     if not (job := look_up(status.job, status.time) if status.job else None):
-        return (
-            status
-            if status.job and is_parked(status)
-            else dataclasses.replace(bare, state="lost", rank_pids=status.rank_pids)
-        )
+        if status.job and is_parked(status):
+            why = (
+                f"SLURM cannot be asked about job {status.job} from here. If that has ended, stop the run and resume it"
+            )
+            return dataclasses.replace(bare, waiting=why)
+        return dataclasses.replace(bare, state="lost", rank_pids=status.rank_pids)
     if not job.ended:
         return dataclasses.replace(bare, state="queued", waiting=str(job))
     if status.interrupted:

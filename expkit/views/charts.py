@@ -69,9 +69,12 @@ class Overlay:
         for mark, places in ((self.edits, list(edits)), (self.picked, [] if picked is None else [picked])):
             _assign(mark, x=np.repeat(np.array(places, float), 3), y=np.tile([0, 1, np.nan], len(places)))
         heights = 0.04 + 0.08 * (np.arange(len(edits)) % 3)
+        ends = [(trace.raw[0][0], trace.raw[0][-1]) for trace in traces if len(trace.raw[0])]
+        first, last = (np.min(ends), np.max(ends)) if ends else (0, 0)
+        room = (last - first) * np.array([0.02 * len(text[:20]) for text in edits.values()])  # so that none is cut off
         _assign(
             self.labels,
-            x=np.array(list(edits), float),
+            x=np.minimum(np.array(list(edits), float), last - room),
             y=heights,
             text=np.array([text[:20] for text in edits.values()]),
         )

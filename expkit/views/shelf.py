@@ -102,7 +102,7 @@ class Shelf:
             cells = checkpoint_cells(checkpoint, monitor, best=checkpoint in best, last=checkpoint is checkpoints[-1])
             text.value = "".join(tag("span", cell, "ek-best" * (checkpoint in best)) for cell in cells)
             pin.description = "unpin" if checkpoint.pinned else "pin"
-        titles = ("step", (monitor or "").rpartition("/")[2][:10] * bool(best), "size") if shown else ("None yet.",)
+        titles = ("step", (monitor or "")[-12:] * bool(best), "size") if shown else ("None yet.",)
         self.head.value = "".join(tag("span", title, "ek-quiet") for title in titles)
         self.box.children = [self.rows[checkpoint] for checkpoint in shown]
         if self.target.options != (options := (*kernel_models(), NEW)):

@@ -30,7 +30,7 @@ def _draw_chart(axes: Any, curves: dict[str, Curve], look: Look) -> None:
     for x, text in edit_marks(traces).items():
         axes.axvline(x, color="gray", linestyle="--", linewidth=0.8)
         axes.text(x, 0.02, f" {text[:20]}", color="gray", fontsize=7, transform=across, parse_math=False)
-    axes.legend(lines, [label.replace("$", r"\$") for label in curves], fontsize=8, loc="upper right")
+    axes.legend(lines, [label.replace("$", r"\$") for label in curves], fontsize=7, loc="best", framealpha=0.6)
     axes.set(xlabel="seconds" if look.by_time else "step", yscale="log" if look.log else "linear")
     axes.set_title(traces[0].curve.name * (traces[0].curve.name not in curves), fontsize=9, parse_math=False)
     axes.grid(alpha=0.3)

@@ -38,7 +38,8 @@ STYLE = """<style>
   color: inherit; background: var(--jp-layout-color2); background: var(--jp-cell-editor-background); }
 .ek-command { user-select: all; margin: 8px 0 !important; }
 .ek-scroll { max-height: 210px; overflow: auto; }
-.ek-tail { display: flex; flex-direction: column-reverse; }
+.ek-tail { display: flex; flex-direction: column-reverse; } .ek-tail > pre { flex: none; }
+.ek summary { cursor: pointer; font-size: 12px; color: var(--jp-content-link-color); }
 .ek-title { font-size: 15px; font-weight: 600; margin-right: 10px; }
 .ek-heading { font-weight: 600; margin-top: 8px; }
 .ek-quiet { color: var(--jp-ui-font-color2); font-size: 12px; }
@@ -57,7 +58,7 @@ STYLE = """<style>
 .ek-rows { max-height: 250px; overflow-y: auto !important; }
 .ek-rows > * { flex: none !important; }
 .ek-rows .widget-button, .ek-rows .widget-html { height: 22px; line-height: 22px; margin: 0 2px; }
-.ek-rows span { display: inline-block; min-width: 72px; font-variant-numeric: tabular-nums; }
+.ek-rows span { display: inline-block; min-width: 80px; font-variant-numeric: tabular-nums; }
 .ek-chart .bar { opacity: 0 !important; cursor: crosshair; } .ek-chart .bar:hover { opacity: 0.35 !important; }
 .ek-chart .zeroLine { display: none; } .ek-entry { display: inline-block; margin-right: 12px; }
 .ek-readout { min-height: 20px; }

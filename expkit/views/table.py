@@ -14,6 +14,7 @@ from ..control.comparing import compare
 from ..control.listing import Runs, runs
 from ..control.overview import Row, matching, sorted_rows
 from ..control.sweeping import Sweep
+from ..store.disk import RunError
 from ..store.status import LIVE
 from . import panels
 from .live import Actions, LiveView
@@ -62,7 +63,10 @@ class RunTable(LiveView):
         )
 
     def _draw(self) -> None:
-        self.table.value = panels.runs_table(self._shown(), panels.used_columns(self.rows))
+        try:
+            self.table.value = panels.runs_table(self._shown(), panels.used_columns(self.rows))
+        except RunError as error:
+            self.table.value = tag("div", error, "ek-error")
 
     def _show_comparison(self) -> None:
         chosen = [row["dir"] for row in self._shown() if row["status"] != "damaged"][: self.COMPARED]
@@ -70,7 +74,7 @@ class RunTable(LiveView):
         release(old)
 
     def refresh(self) -> None:
-        self.rows = self._runs().rows()
+        self.rows = self._runs()._rows()
         first = ["started"] if self.root else [AS_GIVEN]
         if self.column.options != (options := tuple(dict.fromkeys([*first, *panels.used_columns(self.rows)]))):
             chosen = self.column.value if self.head.value else options[0]

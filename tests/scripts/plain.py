@@ -10,6 +10,8 @@ import torch
 import torch.distributed as dist
 from torch.utils.tensorboard import SummaryWriter
 
+NOTES = open("notes.txt", "a")  # noqa: SIM115 (it is never closed)
+
 
 def main():
     parser = argparse.ArgumentParser()
@@ -20,6 +22,7 @@ def main():
     args = parser.parse_args()
     assert not dist.is_initialized()
     dist.init_process_group("gloo")
+    NOTES.write(str(torch.rand(1).item()) + "\n")
     print("given", args.local_rank, args.nproc, os.environ["LOCAL_RANK"], os.environ["WORLD_SIZE"])
     torch.manual_seed(rank := dist.get_rank())
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1))

@@ -108,7 +108,8 @@ def commands(rounds: int) -> None:
     (run := ek.launch(config, dir="many/0", overrides=["train.steps=600", "run.devices=cpu"])).wait()
     for i in range(1, 1000):  # each with a config of its own
         shutil.copytree(run.dir, f"many/{i}", copy_function=shutil.os.link)
-        text = (info := Path(f"many/{i}/run.json")).read_text().replace("seed: 0", f"seed: {i}")
+        text = (info := Path(f"many/{i}/run.json")).read_text()
+        text = text.replace("seed: 0", f"seed: {i}").replace('"seed": 0', f'"seed": {i}')
         info.unlink()
         info.write_text(text)
     words = {"import torch": ["-c", "import torch"], "import expkit": ["-c", "import expkit"]}

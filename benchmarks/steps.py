@@ -1,11 +1,10 @@
 """The time of a training step.
 
 All contenders train at once, but only one is ever awake: the others are held by SIGSTOP, supervisors included. So they
-take turns of a second, with no start-up between, and each pays for its own background work.
+take turns of a quarter second, with no start-up between, and each pays for its own background work.
 """
 
 import contextlib
-import functools
 import os
 import signal
 import subprocess
@@ -52,7 +51,7 @@ class Contender:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.send_signal(number)
 
-    def turn(self, seconds: float = 1.0) -> float:
+    def turn(self, seconds: float = 0.25) -> float:
         """Seconds per step."""
         before, began = int(self.counter[0]), time.perf_counter()
         self.signal(signal.SIGCONT)
@@ -79,5 +78,5 @@ def measure(rounds: int, peers: bool) -> None:
     for ranks in (1, 2):
         for workload in ("tensors", "dataset", "cnn"):
             with training(["hand", *OURS, *PEERS * peers], workload, ranks) as started:
-                turns = {name: functools.partial(contender.turn) for name, contender in started.items()}
-                report(f"Step: {workload}, {ranks} rank{'s' * (ranks > 1)}", interleaved(turns, rounds), "hand")
+                turns = {name: contender.turn for name, contender in started.items()}
+                report(f"Step: {workload}, {ranks} rank{'s' * (ranks > 1)}", interleaved(turns, 4 * rounds), "hand")

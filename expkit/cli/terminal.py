@@ -7,14 +7,10 @@ __all__ = ['aligned', 'runs_table', 'sketch']
 
 # %% ../../nbs/cli/00_terminal.ipynb #e6417f75
 import shutil
-
-import numpy as np
-import plotille
+from typing import Any
 
 from ..control.overview import Row, config_columns
 from ..control.summary import by_interest, shown_cell
-from ..store.metrics import Rows
-from ..views.outlines import thin
 
 # %% ../../nbs/cli/00_terminal.ipynb #2a7881af
 def aligned(rows: list[list[str]]) -> str:
@@ -33,8 +29,13 @@ def runs_table(rows: list[Row]) -> str:
     return aligned([titles, *map(list, zip(*cells.values(), strict=True))])
 
 # %% ../../nbs/cli/00_terminal.ipynb #888920bf
-def sketch(points: dict[str, Rows], name: str | None = None, height: int = 10) -> str:
+def sketch(points: dict[str, Any], name: str | None = None, height: int = 10) -> str:
     """One metric, by default the loss, in Braille dots. An `x` marks a value that is not finite."""
+    import numpy as np  # `expkit ls` does without
+    import plotille
+
+    from expkit.views.outlines import thin
+
     names = sorted((known for known in points if len(points[known])), key=by_interest)
     if (name := name or next(iter(names), "")) not in names:
         return ""

@@ -9,22 +9,21 @@ __all__ = ['Row', 'WHOLE', 'FIELDS', 'flattened', 'differing', 'rows_of', 'publi
 # %% ../../nbs/control/07_overview.ipynb #9db26083
 import collections
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 from ..config.errors import suggest
 from ..config.parse import scalar
 from ..config.resolving import with_pins
 from ..config.run_settings import CheckpointSettings
-from ..config.tree import ABSENT, Tree, get, join
+from ..config.tree import ABSENT, Tree, get
 from ..config.values import show_value
-from ..store.checkpoints import list_checkpoints
 from ..store.disk import RunError
 from ..store.folder import Folder
 from ..store.journal import Journal
 from ..store.labels import read_labels
-from ..store.space import size_of_run
-from ..store.status import read_status
+from ..store.space import take_stock
+from ..store.status import HALTED, read_status
 
 # %% ../../nbs/control/07_overview.ipynb #56df540b
 Row = dict[str, Any]
@@ -47,17 +46,17 @@ FIELDS = (
 )
 
 
-def flattened(node: Any, key: str = "") -> Iterator[tuple[str, Any]]:
-    """Each value with its dotted key. A list is one value."""
-    if not isinstance(node, dict):
-        yield key, node
-    for name, value in node.items() if isinstance(node, dict) else ():
-        yield from flattened(value, join(key, name))
+def flattened(node: Tree, prefix: str = "") -> Tree:
+    """Each value under its dotted key. A list is one value."""
+    flat: Tree = {}
+    for name, value in node.items():
+        flat |= flattened(value, f"{prefix}{name}.") if isinstance(value, dict) else {f"{prefix}{name}": value}
+    return flat
 
 
 def differing(trees: list[Tree]) -> list[Tree]:
     """Of each config, by dotted key, only what is not the same in all. Interpolations are left as they are written."""
-    flat = [dict(flattened(tree)) for tree in trees]
+    flat = [flattened(tree) for tree in trees]
     keys = dict.fromkeys(key for values in flat for key in values if key != "run.name")
     kept = [key for key in keys if len({repr(values.get(key, ABSENT)) for values in flat}) > 1]
     return [{key: values[key] for key in kept if key in values} for values in flat]
@@ -65,8 +64,9 @@ def differing(trees: list[Tree]) -> list[Tree]:
 # %% ../../nbs/control/07_overview.ipynb #c1450dc7
 def _read_row(folder: Folder) -> Row:
     journal, status, (tags, note) = Journal(folder), read_status(folder), read_labels(folder)
-    info, tree = journal.info, with_pins(journal.config(), journal.pins())
-    best = next((c.meta.get("best") for c in reversed(list_checkpoints(folder))), None)
+    info, changed = journal.info, journal.pins() or any(entry.get("edits") for entry in journal.entries)
+    tree = with_pins(journal.config(), journal.pins()) if changed else journal.first_config
+    best = (stock := take_stock(folder, status.stock if status.state in HALTED else None))["best"]
     parent = "{name}@{step}".format(**info["parent"]) if "parent" in info else None
     return {
         "status": str(status.state),
@@ -76,7 +76,7 @@ def _read_row(folder: Folder) -> Row:
         "metric": None if best is None else get(tree, "run.checkpoint.monitor", CheckpointSettings.monitor),
         "mode": None if best is None else get(tree, "run.checkpoint.mode", CheckpointSettings.mode),
         "best": None if best is None else float(best),
-        "size": size_of_run(folder),
+        "size": stock["size"],
         "tags": tags,
         "note": note,
         "parent": parent and parent + " (approximate)" * any("approximate" in entry for entry in journal.entries),
@@ -97,7 +97,7 @@ def rows_of(folders: Iterable[Folder]) -> list[Row]:
         rows.append(row)
     sound = [row for row in rows if row["status"] != "damaged"]
     for row, config in zip(sound, differing([row["config"] for row in sound]), strict=True):
-        row["config"], row[WHOLE] = config, dict(flattened(row["config"]))
+        row["config"], row[WHOLE] = config, flattened(row["config"])
     return rows
 
 

@@ -27,7 +27,7 @@ from .link import TICKS
 from .nested import size_of, to_device
 from .order import Epoch, listed
 from .rank import Rank
-from .seeds import aside, reseed
+from .seeds import aside, derive, reseed
 from .sharding import in_lockstep
 from .sources import Source
 from .streams import open_stream
@@ -63,7 +63,7 @@ def _indexed(rank: Rank, source: Source, size: int | None) -> Iterator[tuple[int
     sharded = own_parts(rank, source, items if chosen else None)[0]
     order = Epoch(items, 0, None if by_batch else size)
     mine = range(len(order)) if sharded else range(rank.index, len(order), rank.world_size)
-    batches = load(source, (((rank.settings.seed, "held out", i), order.batch(i)) for i in mine), pin=rank.cuda)
+    batches = load(source, ((derive(rank.settings.seed, "held out", i), order.batch(i)) for i in mine), pin=rank.cuda)
     for i, batch in zip(mine, batches, strict=True):
         yield i * rank.world_size + rank.index if sharded else i, len(order.batch(i)), batch
 

@@ -19,6 +19,7 @@ from .fetching import Fetcher, ahead_of_time, load
 from .nested import fingerprint
 from .order import Epoch, listed, permutation, share, tell_epoch
 from .rank import Rank
+from .seeds import derive, in_bulk
 from .sources import Source, check_divides
 
 # %% ../../nbs/job/11_feeds.ipynb #35e43247
@@ -103,10 +104,10 @@ class IndexedFeed:
         scale = rank.world_size if self.sharded and not self.by_batch else 1
         part = (0, 1) if self.sharded else (rank.index, rank.world_size)
         requests = (
-            ((rank.settings.seed, "fetch", rank.index, epoch, order.offset(i)), share(order.batch(i), *part))
+            (derive(rank.settings.seed, "fetch", rank.index, epoch, order.offset(i)), share(order.batch(i), *part))
             for i in range(count)
         )
-        batches = load(self.source, requests, pin=rank.cuda)
+        batches = load(self.source, in_bulk(requests), pin=rank.cuda)
         # A dataset that runs in this process may depend on what the loop does, and so is not read early.
         if rank.cuda and (self.source.num_workers or Fetcher(self.source).direct):
             batches = ahead_of_time(batches, rank.device)

@@ -19,12 +19,12 @@ from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
 
 from .link import STEERING_SIGNALS
 from .nested import collate, to_device
-from .seeds import reseed
+from .seeds import seed_all
 from .sources import Source
 from ..store.importing import SavedImporter, active_importers
 
 # %% ../../nbs/job/10_fetching.ipynb #628fdf4d
-Request = tuple[tuple[int | str, ...], list[Any]]
+Request = tuple[int, list[Any]]  # a seed, and the samples' indices
 
 
 def tensors_of(data: Any) -> tuple[Any, ...] | None:
@@ -44,13 +44,13 @@ class Fetcher(Dataset[Any]):
         self.direct = tensors_of(self.source.data) if self.source.collate_fn is collate else None
 
     def __getitem__(self, request: Request) -> Any:
-        place, indices = request
+        seed, indices = request
         if self.direct:
             for subset in self.direct[:-1]:
                 indices = [int(subset[index]) for index in indices]
             chosen = torch.from_numpy(np.array(indices, np.int64))
             return [tensor[chosen] for tensor in self.direct[-1]]
-        reseed(*place)
+        seed_all(seed)
         data = self.source.data
         samples = data.__getitems__(indices) if getattr(data, "__getitems__", None) else [data[i] for i in indices]
         return self.source.collate_fn(samples)

@@ -7,6 +7,7 @@ __all__ = ['ONE_LOOP', 'Batches', 'Loop']
 
 # %% ../../nbs/job/30_loop.ipynb #8b1026c7
 import dataclasses
+import itertools
 import math
 import weakref
 from collections.abc import Generator, Iterator
@@ -20,6 +21,7 @@ from .link import COMPLETED, Halt, Misfit
 from .nested import to_device
 from .rank import Rank
 from .saving import Saver
+from .seeds import derive, in_bulk, seed_all
 from .settling import report_plan, settle
 from .tracking import Tracker
 from .watching import Watcher
@@ -89,7 +91,7 @@ def _begin_step(loop: "Loop", accumulate: int, portion: Portion) -> None:
         replica.sync = loop.updating
     loop.rank.recorder.recent.clear()
     loop.watcher.stepped.clear()
-    loop.rank.reseed("step", position.step)
+    seed_all(next(loop.seeds), cuda=loop.rank.cuda)
 
 
 def _one_pass(loop: "Loop", batches: Batches) -> Generator[Any, None, None]:
@@ -157,7 +159,8 @@ class Loop:
         self.max_steps = self.max_epochs = math.inf
         self.flat, self.settled, self.updating, self.epoch_over = True, False, True, False
         self.batches: Batches | None = None
-        self.resized = False
+        self.resized, steps = False, itertools.count(rank.position.step + 1)
+        self.seeds = in_bulk(derive(rank.settings.seed, "step", rank.index, step) for step in steps)
         self.current: weakref.ref[Generator[Any, None, None]] | None = None  # weak, so that `break` ends the pass
         self.departure: Departure | None = None
 

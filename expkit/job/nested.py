@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import default_collate
+from torch.utils.data import default_collate, get_worker_info
 
 # %% ../../nbs/job/01_nested.ipynb #215067b3
 def to_device(batch: Any, device: torch.device) -> Any:
@@ -76,7 +76,10 @@ def fingerprint(batch: Any, depth: int = 3) -> str:
 # %% ../../nbs/job/01_nested.ipynb #f6e5ed8d
 def collate(samples: list[Any]) -> Any:
     """torch's default, which here also takes dataclasses."""
-    if not dataclasses.is_dataclass(samples[0]):
+    if type(first := samples[0]) is tuple and set(map(type, first)) == {torch.Tensor} and not get_worker_info():
+        with contextlib.suppress(RuntimeError, ValueError, TypeError):  # the usual case; torch explains what is wrong
+            return [torch.stack(column) for column in zip(*samples, strict=True)]
+    if not dataclasses.is_dataclass(first):
         return default_collate(samples)
     batch: Any = copy.copy(samples[0])
     for field in dataclasses.fields(batch):

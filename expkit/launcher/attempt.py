@@ -7,9 +7,11 @@ __all__ = ['Hearing', 'Attempt']
 
 # %% ../../nbs/launcher/17_attempt.ipynb #ed6d81ee
 import collections
+import functools
 import math
 import signal
 import time
+from collections.abc import Callable
 from typing import Any
 
 from ..config.spans import seconds
@@ -121,12 +123,18 @@ class Attempt:
         self.keeper.publish()
         self.keeper.answer(str(self.plan.ticket), step=self.plan.entry["step"], unread=self.plan.order["unread"])
 
-    def watch(self) -> str:
-        """Run until the attempt is over, end its processes, and return the state that it leaves the run in."""
+    def watch(self, soon: Callable[[], None] = lambda: None) -> str:
+        """Run until the attempt is over, end its processes, and return the state that it leaves the run in.
+
+        `soon` is called once, when it no longer takes time from the ranks' start.
+        """
+        began, once = time.monotonic(), functools.cache(soon)
         try:
             while not (state := self._verdict()):
                 self._serve()
                 self._report()
+                if time.monotonic() - began > 0.3:
+                    once()
             deadline = time.monotonic() + (1 if state == "failed" else 0)
             while self.heard.writing > self.heard.written and time.monotonic() < deadline:
                 self.heard.listen(0.01)
@@ -135,6 +143,8 @@ class Attempt:
         while self.heard.listen(0):
             pass
         self.heard.output.close()
+        if not self.keeper.orphaned:
+            once()
         self._report()
         loopless = not self.heard.done.get(0, {}).get("looped") if state == "finished" else self.heard.counts["busy"]
         if state != "failed" and loopless and not self.plan.checkpoint and (state == "finished" or not self.settled):

@@ -19,6 +19,7 @@ from ..store.commands import reply
 from ..store.folder import Folder
 from ..store.journal import Journal
 from ..store.logs import SUPERVISOR, write_log
+from ..store.space import take_stock
 from ..store.status import Status, write_status
 
 if TYPE_CHECKING:
@@ -74,6 +75,8 @@ class Keeper:
         """The last word."""
         ended: dict[str, Any] = dict.fromkeys(("stall", "speed", "waiting"))
         self.status = dataclasses.replace(self.status, state=state, failure=failure, rank_pids=[], usage=[], **ended)
+        with contextlib.suppress(OSError):
+            self.status.stock = take_stock(self.folder)
         reason = f" {failure['summary']}" if failure else ""
         self.log(
             "ERROR" if failure else "INFO",

@@ -9,6 +9,7 @@ __all__ = ['ScriptAttempt']
 import collections
 import signal
 import time
+from collections.abc import Callable
 
 from .attempt import Attempt
 from .causes import first_cause
@@ -28,8 +29,8 @@ class ScriptAttempt(Attempt):
         self.gleaner, self.gleaned = Gleaner(keeper.folder, plan.entry["attempt"], plan.entry["time"]), 0.0
         self.ticks, keeper.status.unresumable = 0, SCRIPT
 
-    def watch(self) -> str:
-        state = super().watch()
+    def watch(self, soon: Callable[[], None] = lambda: None) -> str:
+        state = super().watch(soon)
         self.gleaned = 0.0
         self._report()
         self.keeper.status.unresumable = SCRIPT

@@ -85,8 +85,7 @@ def _run(plan: Plan, keeper: Keeper, signals: collections.deque[int], muster: Mu
         write_log(keeper.folder, rank, [("INFO", f"{doing}: {plan.placement}.")])
     team = muster(plan, keeper.lock) if muster else Ranks(*assign(plan), [keeper.lock])
     attempt = (ScriptAttempt if "script" in keeper.folder.info() else Attempt)(plan, keeper, team, signals)
-    record_environment(plan, keeper)
-    return attempt, attempt.watch()
+    return attempt, attempt.watch(soon=functools.partial(record_environment, plan, keeper))
 
 
 def _end_probe(probe: Plan, keeper: Keeper, notes: list[str]) -> None:

@@ -6,6 +6,9 @@
 __all__ = ['FORMAT', 'INFO', 'Folder', 'make_root', 'new_folder', 'check_free', 'find_folders']
 
 # %% ../../nbs/store/01_folder.ipynb #3b297a8d
+import contextlib
+import functools
+import json
 import os
 import re
 import secrets
@@ -13,6 +16,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+from ..config.parse import parse_yaml
 from .disk import RunError, read_json, write_json
 
 # %% ../../nbs/store/01_folder.ipynb #c2cd1928
@@ -20,29 +24,40 @@ FORMAT = 1
 INFO = "run.json"
 
 
+def _inside(name: str) -> "functools.cached_property[Path]":
+    return functools.cached_property(lambda folder: folder.path / name)
+
+
 class Folder:
-    """The paths inside one run's folder."""
+    """The paths inside one run's folder. Each is made on first use, since a listing opens thousands of folders."""
+
+    info_file = _inside(INFO)
+    lock = _inside("run.lock")
+    config = _inside("config.yaml")
+    journal = _inside("journal.jsonl")
+    status = _inside("status.json")
+    environment = _inside("environment.json")
+    result = _inside("result.pt")
+    labels = _inside("labels.json")
+    files = _inside("files.json")
+    checkpoints = _inside("checkpoints")
+    code = _inside("code")
+    commands = _inside("commands")
+    logs = _inside("logs")
+    media = _inside("media")
+    metrics = _inside("metrics")
+    tensorboard = _inside("tensorboard")
+    slurm = _inside("slurm")
+    wandb = _inside("wandb")
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path).expanduser().resolve()
-        self.info_file = self.path / INFO
-        self.lock = self.path / "run.lock"
-        self.config = self.path / "config.yaml"
-        self.journal = self.path / "journal.jsonl"
-        self.status = self.path / "status.json"
-        self.environment = self.path / "environment.json"
-        self.result = self.path / "result.pt"
-        self.labels = self.path / "labels.json"
-        self.checkpoints = self.path / "checkpoints"
-        self.code = self.path / "code"
-        self.commands = self.path / "commands"
-        self.logs = self.path / "logs"
-        self.media = self.path / "media"
-        self.metrics = self.path / "metrics"
-        self.tensorboard = self.path / "tensorboard"
-        self.slurm = self.path / "slurm"
-        self.wandb = self.path / "wandb"
-        self.files = self.path / "files.json"
+        self.path = Path(os.path.realpath(os.path.expanduser(path)))
+
+    def own_paths(self) -> list[Path]:
+        """All of the above."""
+        return [
+            getattr(self, name) for name, made in vars(Folder).items() if isinstance(made, functools.cached_property)
+        ]
 
     def environment_of(self, attempt: int) -> Path:
         """Each attempt may run somewhere else."""
@@ -71,6 +86,9 @@ class Folder:
 
     def write_info(self, **info: Any) -> None:
         """The last step of making a run: from here on the folder is one."""
+        parsed = parse_yaml(info["config"]) if "config" in info else None
+        if parsed and repr(json.loads(json.dumps(parsed))) == repr(parsed):  # JSON is read fifty times faster
+            info["parsed"] = parsed
         write_json(self.info_file, {"format": FORMAT, "id": secrets.token_hex(8), "created": time.time(), **info})
 
 # %% ../../nbs/store/01_folder.ipynb #550b6412
@@ -103,17 +121,17 @@ def check_free(folder: Folder) -> None:
             f"{folder.path} already holds a run, and a launch never overwrites one. Choose another folder, or go on "
             "with that run: `ek.open_run(dir).resume()`, or `--resume` on the command line."
         )
-    taken = [path.name for path in vars(folder).values() if path != folder.path and path.exists()]
+    taken = [path.name for path in folder.own_paths() if path.exists()]
     unfinished_launch = folder.lock.exists() and not folder.journal.exists()
     if taken and not unfinished_launch:
         raise RunError(f"{folder.path} holds {', '.join(taken)}, which a run would overwrite. Choose another folder.")
 
 
-def find_folders(root: Path) -> list[Folder]:
+def find_folders(root: str | Path) -> list[Folder]:
     """The runs under `root`, at any depth."""
-    found = []
-    for parent, folders, files in os.walk(root):
-        if INFO in files:
-            found.append(Folder(parent))
-            folders.clear()
-    return found
+    if os.path.isfile(os.path.join(root, INFO)):
+        return [Folder(root)]
+    with contextlib.suppress(OSError):
+        inner = [entry.path for entry in os.scandir(root) if entry.is_dir(follow_symlinks=False)]
+        return [folder for path in inner for folder in find_folders(path)]
+    return []

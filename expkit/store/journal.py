@@ -121,9 +121,14 @@ class Journal:
         edits = edits_in(self.entries)
         return [e for i, e in enumerate(edits) if not any(o.key == e.key and o.step < e.step for o in edits[i + 1 :])]
 
+    @property
+    def first_config(self) -> Tree:
+        """As it was at launch. This is shared, and must not be changed."""
+        return self.info.get("parsed") or _parsed(self.info["config"], str(self.folder.info_file))
+
     def config(self, step: float = math.inf) -> Tree:
         """The unresolved config that `step` uses; by default the newest."""
-        return edited(_parsed(self.info["config"], str(self.folder.info_file)), self.until(step))
+        return edited(self.first_config, self.until(step))
 
     def pins(self, step: float = math.inf) -> Tree:
         """The values of custom resolvers that go with `config(step)`."""

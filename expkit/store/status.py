@@ -50,6 +50,7 @@ class Status:
     replaying: int | None = None  # the step that a fork or a reproduction is on its way to
     stride: int = 1  # there is a boundary after every so many steps
     live_keys: list[str] = field(default_factory=list)  # those that can be edited without a restart
+    stock: dict[str, Any] | None = None  # its size and best score when it halted, which spares a listing the counting
     flushed: int = 0  # all ranks have written what they logged before this step
     job: str | None = None  # the SLURM job that was submitted for it
     interrupted: bool = False  # that job has saved and given way, and may or may not be started again

@@ -20,8 +20,9 @@ demo: $(VENV)/.ready
 	@echo "  $(BIN)/tensorboard --logdir runs"
 	@echo "  make lab, and in a cell:  import expkit as ek; ek.runs()[-1]"
 
+# Many tests mostly wait, for a browser or a scheduler, so there is one more worker than there are cores.
 test: $(VENV)/.ready
-	$(BIN)/pytest --numprocesses auto --maxprocesses 8 $(PYTEST_ARGS)
+	$(BIN)/pytest --numprocesses $$(($$(getconf _NPROCESSORS_ONLN) + 1)) --maxprocesses 8 $(PYTEST_ARGS)
 
 lab: $(VENV)/.ready
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/jupyter lab $(if $(filter 0,$(shell id -u)),--allow-root) nbs/index.ipynb

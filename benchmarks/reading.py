@@ -49,7 +49,7 @@ def metrics(rounds: int) -> None:
     EventWriter(Folder(run.dir), 0, 1).close()
     theirs = lambda: EventAccumulator(str(run.dir / "tensorboard"), {"scalars": 0}).Reload()  # noqa: E731
     turns = {"EventAccumulator": functools.partial(timed, theirs), "expkit": functools.partial(timed, run.metrics)}
-    report("Reading 1,000,000 scalars", interleaved(turns, min(rounds, 3)), "expkit")
+    report("Reading 1,000,000 scalars", interleaved(turns, 2), "expkit")
     for many in (run, run_with(10_000_000)):
         tracemalloc.start()
         count = many.metrics().size
@@ -85,20 +85,23 @@ def live_view(rounds: int) -> None:
 
             def unwatched(view: Any = view, contender: Any = contender) -> float:
                 with view.lock:
-                    return float(contender.turn(2))
+                    return float(contender.turn(1))
 
             view.listeners = [watch]
-            turns = interleaved({"without": unwatched, "with": functools.partial(contender.turn, 2)}, rounds)
+            turns = interleaved({"without": unwatched, "with": functools.partial(contender.turn, 1)}, 3 * rounds)
             contender.signal(signal.SIGCONT)
             time.sleep(1)
             delays.clear(), sizes.clear()
+            busy = time.process_time()
             time.sleep(10)
+            busy = (time.process_time() - busy) / 10
             view.close()
             times, steps, drawn = np.array(delays).T
             # The step after the last one drawn waits longest: until the next refresh.
             waits = times[3:] - np.interp(drawn[2:-1] + 1, steps, times)
             print(f"\nLive view of 1,000,000 points, {ranks} rank{'s' * (ranks > 1)}:")
             print(f"- step time over that without it: {ratios(turns['with'], turns['without'])}")
+            print(f"- share of one core that it takes: {busy:.1%}")
             print(f"- seconds until a step is drawn, at worst: {spread(waits)}, longest {waits.max():.2f}")
             print(f"- kB sent per refresh, at most: {max(sizes) / 1000:.0f}", flush=True)
 

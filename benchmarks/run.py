@@ -13,7 +13,7 @@ PARTS = ("steps", "launches", "state", "metrics", "view", "commands")
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"By default all: {', '.join(PARTS)}.")
-    parser.add_argument("--rounds", type=int, default=11)
+    parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--alone", action="store_true", help="Leave out Lightning and accelerate.")
     args = parser.parse_args()
     if unknown := set(args.parts) - set(PARTS):

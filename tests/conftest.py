@@ -29,6 +29,11 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """The longest first, so that no worker is left alone with one at the end."""
+    items.sort(key=lambda item: item.path.stem not in ("test_slurm", "test_worlds", "test_browser", "test_wheel"))
+
+
 @pytest.fixture(autouse=True)
 def project(tmp_path, monkeypatch):
     """An empty project as the working folder. Whatever runs a test leaves in it are ended."""

@@ -17,7 +17,10 @@ def _test(path, root, scratch):
     with (scratch / "output").open("w") as output:
         os.dup2(output.fileno(), 1), os.dup2(output.fileno(), 2)
     multiprocessing.set_start_method(None, force=True)
-    os.environ.update(EXPKIT_RUNS=str(scratch / "runs"), EXPKIT_WARM_START="")
+    os.environ.update(
+        EXPKIT_RUNS=str(scratch / "runs"),
+        EXPKIT_WARM_START="1" * ("ek.launch" in path.read_text() and "debug=True" not in path.read_text()),
+    )
     os.chdir(root)
     nbdev_test.__wrapped__(str(path), n_workers=0, do_print=True)
 

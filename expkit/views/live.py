@@ -59,7 +59,7 @@ class Actions:
 class LiveView(ipywidgets.VBox):  # type: ignore[misc]
     """Subclasses write `refresh` and `still`, and call `start`. `close()` ends the thread and frees the widgets."""
 
-    PERIOD = 0.4
+    PERIOD = 0.5
 
     def __init__(self) -> None:
         self.closed, self.lock, self.kind = threading.Event(), threading.RLock(), f"ek-still-{secrets.token_hex(6)}"

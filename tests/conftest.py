@@ -18,6 +18,8 @@ os.environ["EXPKIT_WARM_START"] = "1"
 # Tests of CPU ranks mean the same on a machine with GPUs. The GPU tests bring the devices back.
 os.environ.setdefault("EXPKIT_TEST_GPUS", os.environ.get("CUDA_VISIBLE_DEVICES", "all"))
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
+# OpenMP's threads spin while they wait, which slows runs that share their cores many times over.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 # Tests that run side by side must not queue behind each other. A spare serves one environment, so it is set once.
 LOCKS = tempfile.TemporaryDirectory(prefix="expkit-locks-")
 os.environ["EXPKIT_LOCKS"] = LOCKS.name

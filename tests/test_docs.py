@@ -17,6 +17,15 @@ def test_readme_examples_run(configs):
     assert [(run.status, run.step) for run in ek.runs()] == [("finished", 1000), ("finished", 400)]
 
 
+def test_every_public_name_and_command_is_documented():
+    from expkit.cli.main import make_app
+
+    names, commands = (REPO / "docs/contributing.md").read_text(), (REPO / "docs/command-line.md").read_text()
+    assert [name for name in dir(ek) if f"`{name}`" not in names or not getattr(ek, name).__doc__] == []
+    known = [command.name or command.callback.__name__ for command in make_app().registered_commands]
+    assert [name for name in known if f"`{name} " not in commands] == []
+
+
 def test_settings_page_is_current():
     assert runpy.run_path(str(REPO / "docs/settings.py"))["page"]() == (REPO / "docs/settings.md").read_text()
 

@@ -81,3 +81,37 @@ def test_logging_does_not_wait_for_the_device():
 
     (run := ek.launch({}, train, nproc=1)).wait()
     assert list(run.metrics()["total"]) == [4] * 4
+
+
+def test_logging_and_control_cause_no_host_sync_and_batches_arrive_whole():
+    def train(job):
+        data, total = torch.utils.data.TensorDataset(torch.arange(4096.0)), torch.zeros((), device=job.device)
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            for (x,) in job.batches(data, batch_size=8):
+                total += x.sum()
+                job.log(mean=x.mean())
+        syncs = sum(event.count for event in profile.key_averages() if event.key == "aten::_local_scalar_dense")
+        return total.item(), syncs
+
+    total, syncs = ek.launch({"run": {"devices": "cuda"}}, train, nproc=1).wait()
+    assert total == 4096 * 4095 / 2 and syncs < 20
+
+
+@pytest.mark.parametrize("strategy", ["zero", "fsdp"])
+def test_sharded_run_resumes_exactly(strategy):
+    cfg = jobs.config(f"run.strategy={strategy}", "run.devices=cuda", "run.deterministic=true", "batch=48")
+    (whole := ek.launch(cfg, jobs.flat)).wait()
+    jobs.plant(7, "raise")
+    with pytest.raises(ek.RunFailed):
+        (broken := ek.launch(cfg, jobs.flat)).wait()
+    broken.resume().wait()
+    assert_same_run(broken, whole)
+
+
+def test_second_run_queues_for_the_gpus():
+    first = ek.launch({"run": {"devices": "cuda"}}, jobs.endless)
+    until(lambda: first.step)
+    second = ek.launch(jobs.config("run.devices=cuda", "batch=48"), jobs.flat)
+    assert second.status == "queued" and first.name in repr(second)
+    first.stop()
+    assert second.wait() == 20

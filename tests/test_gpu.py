@@ -7,7 +7,7 @@ import sys
 import jobs
 import pytest
 import torch
-from helpers import assert_same_run
+from helpers import assert_same_run, until
 from live_kernel import Kernel
 from test_kernel import CELLS
 

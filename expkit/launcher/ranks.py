@@ -84,9 +84,8 @@ class Ranks:
     """The processes that this one has started for an attempt. `locks` stay held until they are dead."""
 
     def __init__(self, assignments: list[Assignment], venue: Venue, locks: list[int]) -> None:
-        method = (
-            ("fork" if sys.platform == "linux" else "spawn") if venue.start_method == "auto" else venue.start_method
-        )
+        usual = os.environ.get("EXPKIT_START_METHOD") or ("fork" if sys.platform == "linux" else "spawn")
+        method = usual if venue.start_method == "auto" else venue.start_method
         self.context: Any = torch.multiprocessing.get_context(method)
         if method == "spawn":
             multiprocessing.resource_tracker.ensure_running()

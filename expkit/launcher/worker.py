@@ -84,6 +84,8 @@ def connect(wiring: Wiring) -> None:
     faulthandler.enable()
     faulthandler.register(DUMP, wiring.channels["stacks"].fileno())
     multiprocessing.set_start_method(None, force=True)
+    # From Python 3.14 on, loader workers come from a fork server. Each would import torch again, in every epoch.
+    multiprocessing.set_forkserver_preload(["__main__", "expkit.job.fetching"])
     atexit._clear()
 
 # %% ../../nbs/launcher/10_worker.ipynb #75b0768c

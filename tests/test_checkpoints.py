@@ -100,7 +100,8 @@ def test_failed_save_is_loud_and_keeps_the_last_good_one(trouble):
         run.wait()
     assert run.last.step == 2 and run.last.load()["model"]["weight"].shape == (200, 200)
     Path("trouble").unlink()
-    (run.dir / "checkpoints" / ".staging-4").unlink(missing_ok=True)
+    if trouble != "full":
+        (run.dir / "checkpoints" / ".staging-4").unlink()
     run.resume().wait()
     assert run.last.step == 6
 

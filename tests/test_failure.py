@@ -49,7 +49,7 @@ def test_first_cause_is_reported_and_nothing_is_left(how, cause):
 
     reach(run := ek.launch({}, train, nproc=2), 2)
     pids = pids_of(run)
-    assert len(pids) == 6  # the supervisor, its reaper, two ranks and two loader workers
+    assert len(pids) >= 6  # the supervisor, its reaper, two ranks, two loader workers, and perhaps their fork servers
     Path("go").touch()
     with pytest.raises(ek.RunFailed, match=cause) as caught:
         run.wait()

@@ -65,7 +65,7 @@ def assert_close(run, model, name="model"):
 
 def test_one_rank_is_bit_identical_to_a_plain_loop():
     run, model = fitted(nproc=1), net()
-    assert by_hand(model, torch.optim.AdamW(model.parameters(), 0.05)) == list(run.metrics()["train/loss"])
+    assert by_hand(model, torch.optim.AdamW(model.parameters(), 0.05, fused=True)) == list(run.metrics()["train/loss"])
     assert_same(run.last.load()["model"], dict(model.state_dict()))
     assert {
         "train/lr",

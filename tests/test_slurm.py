@@ -68,11 +68,11 @@ def test_run_goes_from_here_to_the_cluster_through_preemption_and_the_time_limit
     run = ek.launch(cfg, from_a_cell, nproc=2)
     jobs.after(3, run.stop)
 
-    assert run.resume("momentum=0.5", slurm={"time": "1h"}).status == "queued"
+    assert run.resume("momentum=0.5", slurm={"time": "1h", "signal_delay_s": 600}).status == "queued"
     at_step(6, preempt)
     hurry(run)
     assert run.last.step == 6
-    at_step(9, lambda: ask("scontrol", "update", f"JobId={run.slurm_job}", "TimeLimit=1"))
+    at_step(9, lambda: ask("scontrol", "update", f"JobId={run.slurm_job}", "TimeLimit=10"))
     hurry(run)
     assert run.last.step == 9
     ask("scontrol", "update", f"JobId={run.slurm_job}", "TimeLimit=60")

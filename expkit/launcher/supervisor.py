@@ -6,6 +6,7 @@
 __all__ = ['Muster', 'preload', 'record_environment', 'note_signals', 'supervise']
 
 # %% ../../nbs/launcher/24_supervisor.ipynb #b85336b7
+import atexit
 import collections
 import dataclasses
 import functools
@@ -47,6 +48,7 @@ def preload() -> None:
     finally:
         gc.freeze()
         gc.enable()
+        atexit.register(gc.unfreeze)  # or extension modules report leaks
 
 
 def record_environment(plan: Plan, keeper: Keeper) -> None:

@@ -31,7 +31,8 @@ def give_way(keeper: Keeper) -> None:
         return keeper.conclude("stopped", None)
     keeper.status.interrupted = True
     keeper.conclude("queued", None)
-    worked, text = slurm("scontrol", "requeue", number) if running else (True, "")
-    if not worked:
+    timed_out = warned or (job and job.reason == "TimeLimit")  # the limit may pass while it saves
+    worked, text = slurm("scontrol", "requeue", number) if running or timed_out else (True, "")
+    if running and not worked:
         keeper.note(f"SLURM did not requeue job {number}: {text}")
         keeper.conclude("stopped", None)

@@ -58,7 +58,8 @@ STYLE = """<style>
 .ek-rows { max-height: 250px; overflow-y: auto !important; }
 .ek-rows > * { flex: none !important; }
 .ek-rows .widget-button, .ek-rows .widget-html { height: 22px; line-height: 22px; margin: 0 2px; }
-.ek-rows span { display: inline-block; min-width: 80px; font-variant-numeric: tabular-nums; }
+.ek-rows span { display: inline-block; min-width: 62px; font-variant-numeric: tabular-nums; }
+.ek-rows span:nth-child(2) { min-width: 86px; }
 .ek-chart .bar { opacity: 0 !important; cursor: crosshair; } .ek-chart .bar:hover { opacity: 0.35 !important; }
 .ek-chart .zeroLine { display: none; } .ek-entry { display: inline-block; margin-right: 12px; }
 .ek-readout { min-height: 20px; }

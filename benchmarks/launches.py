@@ -13,11 +13,12 @@ from jupyter_client.manager import start_new_kernel
 from omegaconf import OmegaConf
 
 SETUP = f"""
-import sys, time
+import os, sys, time
 sys.path.insert(0, {str(HERE)!r})
 import torch, torch._dynamo, expkit as ek, contenders as c
 from accelerate import notebook_launcher
 from lightning.fabric import Fabric
+variables = dict(os.environ)
 ek.launch
 
 def train(job):
@@ -66,6 +67,7 @@ def from_a_kernel(rounds: int, peers: bool) -> None:
     def start(name: str, stamp: str) -> None:
         began = f"stamp = {stamp!r}\nwith open(stamp, 'w') as file: print(time.time(), file=file)\n"
         execute(began + CELLS[name].format(port=free_port()))
+        execute("os.environ.clear(); os.environ.update(variables)")  # the peers leave theirs behind
 
     try:
         execute(SETUP)

@@ -47,7 +47,7 @@ def saving(job: Any) -> dict[str, Any]:
         os.sync()
         usual = timed(lambda: [step() for _ in range(300)]) / 300
         times = [timed(lambda: (save(), step()))]
-        while job._loop.saver.writer and job._loop.saver.writer.is_alive():
+        while job._loop.saver.busy:
             times.append(timed(step))
         return max(times) - usual, sum(times) - usual * len(times)
 

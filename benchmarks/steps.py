@@ -1,7 +1,8 @@
 """The time of a training step.
 
 All contenders train at once, but only one is ever awake: the others are held by SIGSTOP, supervisors included. So they
-take turns of a quarter second, with no start-up between, and each pays for its own background work.
+take turns of a quarter second, with no start-up between, and each pays for its own background work. A second hand loop shows
+what the method cannot tell apart.
 """
 
 import contextlib
@@ -34,7 +35,8 @@ class Contender:
         else:
             world = {"WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks, "MASTER_ADDR": "127.0.0.1", "GROUP_RANK": 0}
             world |= {"MASTER_PORT": free_port(), "TORCHELASTIC_RUN_ID": name}
-            command, roots = [sys.executable, HERE / "contenders.py", name, workload, "count", path], []
+            loop = name.removesuffix(" again")
+            command, roots = [sys.executable, HERE / "contenders.py", loop, workload, "count", path], []
             for rank in range(ranks):
                 place = {k: str(v) for k, v in (world | {"RANK": rank, "LOCAL_RANK": rank}).items() if ranks > 1}
                 with Path(f"{name}.log").open("a") as log:
@@ -43,6 +45,9 @@ class Contender:
 
     def settle(self) -> None:
         until(lambda: self.counter[0] > 100)
+        pids = until(lambda: read_status(Folder(self.run.dir)).rank_pids) if self.run else None
+        if len(self.counter) == 1 and sys.platform == "linux":  # a virtual machine's cores differ in speed
+            os.sched_setaffinity(pids[0] if pids else self.processes[0].pid, {max(os.sched_getaffinity(0))})
         self.processes = [member for root in self.processes for member in (root, *root.children(recursive=True))]
         self.signal(signal.SIGSTOP)
 
@@ -77,6 +82,6 @@ def training(names: list[str], workload: str, ranks: int) -> Iterator[dict[str, 
 def measure(rounds: int, peers: bool) -> None:
     for ranks in (1, 2):
         for workload in ("tensors", "dataset", "cnn"):
-            with training(["hand", *OURS, *PEERS * peers], workload, ranks) as started:
+            with training(["hand", "hand again", *OURS, *PEERS * peers], workload, ranks) as started:
                 turns = {name: contender.turn for name, contender in started.items()}
                 report(f"Step: {workload}, {ranks} rank{'s' * (ranks > 1)}", interleaved(turns, 4 * rounds), "hand")

@@ -182,7 +182,7 @@ def test_stop_during_the_code_after_a_break_keeps_the_state():
 
     run = ek.launch({"run": {"stop_timeout": 2}}, train, nproc=2)
     until(lambda: Path("after0").exists() and Path("after1").exists())
-    assert run.save().step == 7
+    assert run.save().step == run.save(timeout=100).step == 7
     run.stop()
     Path("done").touch()
     run.resume().wait()

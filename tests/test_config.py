@@ -226,7 +226,7 @@ trees = st.dictionaries(
 def test_round_trip_through_yaml_and_the_editor(tree):
     assert repr(parse_yaml(dump_yaml(tree))) == repr(tree)
     editor = ek.ConfigEditor(tree)
-    assert repr(plain(editor.value)) == repr(parse_yaml(editor._yaml.value)) == repr(tree)
+    assert repr(plain(editor.value)) == repr(parse_yaml(editor._pages.yaml.value)) == repr(tree)
     editor.close()
 
 

@@ -26,12 +26,12 @@ from ..config.loading import load_config
 from ..config.overrides import apply_overrides
 from ..config.project import find_project
 from ..config.tree import plain, put
-from ..control.launching import launch, prepared
+from ..control.batch import LISTS
+from ..control.launching import launch, launch_at, prepared
 from ..control.listing import open_run
 from ..control.requeueing import new_overrides
 from ..control.run import Run
 from ..control.sites import HERE, Site
-from ..control.starting import start_new
 from ..launcher.mirroring import await_mirror
 from ..launcher.worlds import World
 from ..store.disk import RunError
@@ -62,7 +62,7 @@ def slurm_options(words: list[str] | None) -> dict[str, Any] | None:
         if not equals:
             raise typer.BadParameter(f"--slurm takes KEY=VALUE, not `{name}`.")
         value = int(text) if text.isdecimal() else {"true": True, "false": False, "null": None}.get(text, text)
-        put(options, name, [*options.get(name, []), text] if name in ("setup", "teardown", "srun_args") else value)
+        put(options, name, [*options.get(name, []), text] if name in LISTS else value)
     return options or None
 
 
@@ -138,8 +138,8 @@ def _start_or_go_on(files: list[str], overrides: list[str], dir: Path | None, si
         return run._resume(fresh, None, "saved", site, once=True)
     if not files:
         raise RunError(f"{dir} holds no run. Name at least one config file.")
-    tree, name = prepared(load_config(*files), [*overrides, *site.overrides(None)], None, None)
-    return Run(start_new(tree, None, name, dir, site).path)
+    tree, name = prepared(load_config(*files), overrides, None, None)
+    return launch_at(site, tree, None, name, dir)
 
 
 def _train_in(world: World, files: list[str], overrides: list[str], dir: Path | None, *, resume: bool) -> None:

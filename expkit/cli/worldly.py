@@ -72,8 +72,9 @@ def _lead(start: Callable[["Joined"], Run | None], site: "Joined") -> int:
     await_mirror(folder, 60)
     if watchers[0].wait() not in (0, 1):
         outcome(run, status)
-    signals = [number for number in site.stopped_by if number and status.state == "stopped"]
-    return 128 + signals[0] if signals else int(status.state not in ("finished", "stopped"))
+    if status.state == "stopped" and site.stopped_by:
+        return 128 + min(site.stopped_by)
+    return int(status.state not in ("finished", "stopped"))
 
 
 def join(world: World, tree: Tree, dir: Path | None, start: Callable[["Joined"], Run | None]) -> NoReturn:

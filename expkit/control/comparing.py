@@ -12,7 +12,6 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
-from ..config.resolving import with_pins
 from ..config.tree import Tree
 from .listing import open_run
 from .overview import differing
@@ -43,8 +42,8 @@ class Comparison:
 
     def config_diff(self) -> dict[str, Tree]:
         """By run name, the keys whose values are not the same in all, with all edits made."""
-        journals = [Journal(Folder(run.dir)) for run in self.runs]
-        return dict(zip(self.labels, differing([with_pins(j.config(), j.pins()) for j in journals]), strict=True))
+        configs = [Journal(Folder(run.dir)).pinned() for run in self.runs]
+        return dict(zip(self.labels, differing(configs), strict=True))
 
     def code_diff(self) -> str:
         """Each of the others against the first, as a unified diff."""

@@ -38,7 +38,7 @@ def pick_checkpoint(run: Run, which: str | None) -> Checkpoint:
 
 def evaluate_checkpoint(run: Run, checkpoint: Checkpoint, overrides: Iterable[str] = ()) -> dict[str, float]:
     """The validation results. The run itself is not touched."""
-    if "script" in (journal := Journal(source := Folder(run.dir))).info:
+    if (journal := Journal(source := Folder(run.dir))).is_script:
         raise RunError(f"{run.name} is a script that `exec` started, so expkit does not know how to evaluate it.")
     tree = apply_overrides(journal.config(checkpoint.step), [*overrides, "run.tensorboard=false", "run.max_restarts=0"])
     with tempfile.TemporaryDirectory(prefix="expkit-eval-") as path:

@@ -14,7 +14,7 @@ from pathlib import Path
 from ..config.errors import ConfigError
 from ..config.outlines import find_module
 from ..config.overrides import apply_overrides
-from ..config.run_settings import RunSettings
+from ..config.run_settings import RunSettings, run_settings
 from .launching import prepared
 from .run import Run
 from .starting import NewRun, making_run
@@ -61,7 +61,7 @@ def exec(
         raise ConfigError("means nothing to a script, which saves by itself.", "run.checkpoint")
     site = site_for(slurm, tree)
     tree = apply_overrides(tree, site.overrides(None))
-    _check_applies(NewRun(tree, None, site, is_script=True).settings)
+    _check_applies(run_settings(tree))
     command = shlex.join([os.fspath(script), *words]).replace("${", "$ {")  # for display, and no interpolation
     new = NewRun({"command": command, "run": tree["run"] | {"tensorboard": False}}, None, site, is_script=True)
     name = new.settings.name or (path if module else Path(path).stem)

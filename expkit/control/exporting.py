@@ -21,7 +21,6 @@ from typing import Any
 from ..config.outlines import imported_names
 from ..config.overrides import overrides_between
 from ..config.parse import dump_yaml
-from ..config.resolving import with_pins
 from ..config.tree import Tree, get, leaves, put
 from ..store.code import SavedCode
 from ..store.disk import RunError, read_json
@@ -36,14 +35,14 @@ class ExportWarning(UserWarning):
 
 def exported_config(journal: Journal) -> Tree:
     """The first step's config, with the later edits planned, and the ranks and threads that decide the rounding."""
-
-    def at(step: int) -> Tree:
-        return with_pins(journal.config(step), journal.pins(step))
-
-    tree, edits, first = at(1), [], next(entry for entry in reversed(journal.attempts) if entry["step"] == 1)
+    tree, edits, first = (
+        journal.pinned(1),
+        [],
+        next(entry for entry in reversed(journal.attempts) if entry["step"] == 1),
+    )
     for step in sorted({edit.step for edit in journal.edits} - {1}):
         entries = [entry for entry in journal.entries if entry["step"] == step and entry.get("edits")]
-        if words := overrides_between(at(step - 1), at(step)):
+        if words := overrides_between(journal.pinned(step - 1), journal.pinned(step)):
             edits.append({"step": step, "set": words, "restart": not all(entry.get("live") for entry in entries)})
             edits[-1] |= {"epoch": epoch} if (epoch := entries[-1].get("epoch")) else {}
     threads = first.get("threads") or read_json(journal.folder.environment).get("threads")
@@ -141,7 +140,7 @@ def _from_cells(folder: Folder, number: int, remarks: list[str]) -> tuple[list[s
 def export_script(folder: Folder, target: Path) -> tuple[Path, list[str]]:
     """Write the files into `target`, and return the script's path and what to warn of. No file there is replaced."""
     journal, remarks = Journal(folder), list[str]()
-    if "script" in journal.info:
+    if journal.is_script:
         raise RunError(f"{folder.path.name} is a script already: {journal.info['script']['path']}.")
     if not journal.attempts:
         raise RunError(f"{folder.path.name} has not started yet.")

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ..config.parse import dump_yaml
-from .asking import await_reply, halted, until
+from .asking import await_reply, halted
 from .record import monitored
 from .sites import Site
 from .starting import Function, Revision, making_run
@@ -27,6 +27,7 @@ from ..store.journal import Journal, edits_in, record, requested
 from ..store.logs import SUPERVISOR, write_log
 from ..store.space import delete_run
 from ..store.status import LIVE, Status, read_status, write_status
+from ..store.waiting import until
 
 # %% ../../nbs/control/19_forking.ipynb #84e8f5b2
 def starting_points(journal: Journal, step: int) -> list[Checkpoint]:

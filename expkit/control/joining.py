@@ -17,9 +17,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ..config.errors import ConfigError
-from ..config.resolving import with_pins
 from ..config.run_settings import RunSettings, run_settings
-from .asking import halted, until
+from .asking import halted
 from .sites import Site, with_ranks
 from .starting import owning
 from .submitting import REQUEST, pending_request
@@ -36,6 +35,7 @@ from ..store.disk import RunError
 from ..store.folder import Folder, find_folders
 from ..store.journal import Journal
 from ..store.status import HALTED, SILENCE, Status, is_locked, read_status, stored_status
+from ..store.waiting import until
 
 # %% ../../nbs/control/27_joining.ipynb #e7a7eb63
 class Joined(Site):
@@ -44,7 +44,8 @@ class Joined(Site):
     def __init__(self, agent: Agent) -> None:
         self.agent, self.starter, self.hellos = agent, self._supervise, agent.line.hellos
         self.on_start: Callable[[Folder], None] = lambda folder: None
-        self.stopped_by: set[int | None] = set()
+        self.stopped_by: set[int] = set()
+        self.cut_short = False
 
     def place(self, settings: RunSettings) -> Placement:
         origins = tuple(sorted({origin for hello in self.hellos for origin in hello["origins"]}))
@@ -56,7 +57,8 @@ class Joined(Site):
 
     def _supervise(self, plan: Plan, lock: int) -> None:
         self.on_start(Folder(plan.folder))
-        self.stopped_by = supervise(plan, lock, self.place, functools.partial(Fleet, self.agent)).stopped_by
+        keeper = supervise(plan, lock, self.place, functools.partial(Fleet, self.agent))
+        self.stopped_by, self.cut_short = keeper.stopped_by, keeper.asked_to_stop or bool(keeper.stopped_by)
 
     def earlier_run(self, root: Path) -> Folder | None:
         """The run under `root` that this launcher had started with this command, if it is now starting it again."""
@@ -64,7 +66,7 @@ class Joined(Site):
         for folder in find_folders(root) if origins else ():
             if any(origins & set(attempt.get("origins", ())) for attempt in Journal(folder).attempts):
                 with contextlib.suppress(TimeoutError):  # a rank 0 on another host counts as alive for a while
-                    until(lambda: halted(folder), SILENCE + 5, None)  # noqa: B023
+                    until(lambda: halted(folder), SILENCE + 5)  # noqa: B023
                 return folder
         return None
 
@@ -89,11 +91,7 @@ def take_part(world: World, settings: RunSettings, shared: Path, lead: Callable[
 def _lead_submitted(folder: Folder, site: Joined) -> int:
     job, again = os.environ["SLURM_JOB_ID"], requeued(os.environ)
     with contextlib.suppress(TimeoutError):  # the submitter, or this job's earlier start, may still hold the run
-        until(
-            lambda: (not is_locked(folder) and read_status(folder).state in ("queued", *HALTED)) or None,
-            2 * SILENCE,
-            None,
-        )
+        until(lambda: (not is_locked(folder) and read_status(folder).state in ("queued", *HALTED)) or None, 2 * SILENCE)
     with owning(folder) as lock:
         status, asked = stored_status(folder), pending_request(Journal(folder))
         if status.job != job or (status.state in HALTED and not (again and status.state == "failed")):
@@ -106,7 +104,7 @@ def _lead_submitted(folder: Folder, site: Joined) -> int:
         if asked.get("trial"):
             plan.ticket, plan.must_advance = new_ticket(), asked["must_advance"]
         site.begin(plan, lock)
-        if not site.stopped_by:  # it has been carried out or refused
+        if not site.cut_short:  # it has been carried out or refused
             (folder.slurm / REQUEST).unlink(missing_ok=True)
     await_mirror(folder, 60)
     return int(stored_status(folder).state == "failed")
@@ -116,6 +114,6 @@ def run_submitted(folder: Folder) -> None:
     """One task of a job that `Cluster` has submitted."""
     journal, world = Journal(folder), find_world("srun", command=str(folder.path))
     assert world
-    settings = run_settings(with_pins(journal.config(), journal.pins()))
+    settings = run_settings(journal.pinned())
     if code := take_part(world, settings, folder.slurm, functools.partial(_lead_submitted, folder)):
         sys.exit(code)

@@ -14,7 +14,6 @@ from typing import Any
 
 from ..config.errors import suggest
 from ..config.parse import scalar
-from ..config.resolving import with_pins
 from ..config.run_settings import CheckpointSettings
 from ..config.tree import ABSENT, Tree, get
 from ..config.values import show_value
@@ -65,7 +64,7 @@ def differing(trees: list[Tree]) -> list[Tree]:
 def _read_row(folder: Folder) -> Row:
     journal, status, (tags, note) = Journal(folder), read_status(folder), read_labels(folder)
     info, changed = journal.info, journal.pins() or any(entry.get("edits") for entry in journal.entries)
-    tree = with_pins(journal.config(), journal.pins()) if changed else journal.first_config
+    tree = journal.pinned() if changed else journal.first_config
     best = (stock := take_stock(folder, status.stock if status.state in HALTED else None))["best"]
     parent = "{name}@{step}".format(**info["parent"]) if "parent" in info else None
     return {

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from omegaconf import DictConfig
 
-from ..config.resolving import peek, to_config, with_pins
+from ..config.resolving import peek, to_config
 from ..config.run_settings import CheckpointSettings
 from ..store.checkpoints import Checkpoint, list_checkpoints, ranked
 from ..store.folder import Folder
@@ -58,8 +58,7 @@ class RunRecord:
     @property
     def config(self) -> DictConfig:
         """The config that the ranks have, with all edits."""
-        journal = Journal(self._folder)
-        return to_config(with_pins(journal.config(), journal.pins()))
+        return to_config(Journal(self._folder).pinned())
 
     @property
     def edits(self) -> list[Edit]:
@@ -143,10 +142,9 @@ class RunRecord:
         more = f" of {status.total}" * bool(status.total) + f"; {status.waiting}" * bool(status.waiting)
         return f"<Run {self.name}: {status.state} at step {status.step}{more}>"
 
-
+# %% ../../nbs/control/05_record.ipynb #112264c0
 def monitored(folder: Folder) -> tuple[str | None, str]:
     """The monitored metric's name, and `min` or `max`."""
-    journal, defaults = Journal(folder), CheckpointSettings()
-    rules = peek(with_pins(journal.config(), journal.pins()), "run.checkpoint")
+    rules, defaults = peek(Journal(folder).pinned(), "run.checkpoint"), CheckpointSettings()
     rules = rules if isinstance(rules, dict) else {}
     return rules.get("monitor", defaults.monitor), rules.get("mode", defaults.mode)

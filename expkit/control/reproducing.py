@@ -119,7 +119,7 @@ def _judge(run: Run, copy: Run, curves: list[Curves], last: int, until: float) -
 def reproduce(run: Run, *, keep: bool = False, watch: Callable[[Status], None] = lambda status: None) -> Reproduction:
     """Returns when the verdict is in. `watch` is given the copy's status meanwhile."""
     status, journal = read_status(folder := Folder(run.dir)), Journal(folder)
-    if "script" in journal.info:
+    if journal.is_script:
         raise RunError(f"{run.name} is a script that `exec` started. Running it again would overwrite its own files.")
     last = status.step - (0 if status.state == "finished" else status.step % status.stride)
     if not last and status.state != "finished":

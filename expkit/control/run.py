@@ -15,7 +15,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from .asking import ask, ask_to_stop, await_reply, halted, require_live, until
+from .asking import ask, ask_to_stop, await_reply, halted, require_live
 from .cleaning import Freed, prune_run, remove_run
 from .errors import RunFailed, halt_error
 from .record import RunRecord
@@ -28,6 +28,7 @@ from ..store.disk import RunError
 from ..store.results import read_result
 from ..store.slurm import cancel
 from ..store.status import Status, is_parked, read_status
+from ..store.waiting import until
 
 if TYPE_CHECKING:
     from expkit.control.reproducing import Reproduction

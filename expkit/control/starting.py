@@ -121,7 +121,7 @@ class Revision:
         if code not in ("saved", "current"):
             raise ValueError(f'`code` is "saved" or "current", not {code!r}.')
         check_function(fn)
-        if "script" in journal.info:
+        if journal.is_script:
             raise RunError(f"expkit cannot resume or steer {journal.folder.path.name}: {SCRIPT}.")
         self.saved, self.named = SavedCode(journal.folder, journal.code_at(step)), named_keys(overrides)
         self.tree = tree = apply_overrides(before := journal.config(step), overrides)

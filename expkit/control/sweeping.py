@@ -16,7 +16,7 @@ from typing import Any, Self
 from ..config.overrides import apply_overrides
 from ..config.project import find_project
 from ..config.tree import Tree, get, put
-from .asking import ask_to_stop, halted, until
+from .asking import ask_to_stop, halted
 from .checking import as_tree
 from .dispatching import SWEEP, members
 from .listing import Runs
@@ -32,6 +32,7 @@ from ..store.disk import RunError, write_json
 from ..store.folder import Folder, new_folder
 from ..store.space import delete_run
 from ..store.status import LIVE, Status, read_status, stored_status, write_status
+from ..store.waiting import until
 
 # %% ../../nbs/control/23_sweeping.ipynb #b0471388
 def _queued(sweep: Path, status: Status) -> Status:

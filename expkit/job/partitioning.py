@@ -12,6 +12,7 @@ import torch
 from torch.optim import Optimizer
 
 from .rank import Rank
+from .retuning import parameters_of
 from .wrapping import broadcast
 
 # %% ../../nbs/job/18_partitioning.ipynb #0663adda
@@ -30,7 +31,7 @@ class Partition:
         optimizer.register_step_post_hook(self._after)
 
     def _share_out(self) -> list[torch.Tensor]:
-        parameters = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+        parameters = parameters_of(self.optimizer)
         for parameter in sorted((p for p in parameters if p not in self.owners), key=lambda p: -p.numel()):
             loads = self.loads[parameter.requires_grad]
             self.owners[parameter] = owner = loads.index(min(loads))

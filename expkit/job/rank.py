@@ -17,7 +17,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from ..config.reads import note_reads
-from ..config.resolving import to_config, with_pins
+from ..config.resolving import to_config
 from ..config.run_settings import run_settings
 from ..config.spans import seconds
 from ..config.tree import Tree
@@ -78,8 +78,7 @@ class Rank:
 
     def config_without(self, changes: list[Entry]) -> Tree:
         """The config with all edits but these, as the function gets it."""
-        journal = self.journal.without(changes)
-        return with_pins(journal.config(), journal.pins())
+        return self.journal.without(changes).pinned()
 
     @property
     def elapsed(self) -> float:

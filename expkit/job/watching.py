@@ -13,6 +13,7 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from .retuning import parameters_of
 from .sharding import REPLACED
 from .tracking import Tracker
 from .wrapping import Replica
@@ -32,10 +33,6 @@ def _is_saved(optimizer: Optimizer, tracker: Tracker) -> bool:
             thing.state_dict()
     return bool(asked)
 
-
-def _parameters(optimizer: Optimizer) -> list[torch.Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
 # %% ../../nbs/job/21_watching.ipynb #7c4998fd
 class Watcher:
     """`stage` is `before`, `during` or `after` the loop."""
@@ -51,7 +48,7 @@ class Watcher:
         self.catch_up(optimizer)
         if optimizer not in self.known and self.stage != "after":
             self.known.add(optimizer)
-            if any(hasattr(parameter, REPLACED) for parameter in _parameters(optimizer)):
+            if any(hasattr(parameter, REPLACED) for parameter in parameters_of(optimizer)):
                 raise ValueError("`run.strategy=fsdp` replaces the parameters, so make the optimizer after `job.wrap`.")
             if self.stage == "before":
                 self.link.send("unresumable", why=NO_LOOP)
@@ -62,7 +59,7 @@ class Watcher:
         """Average the gradients of these optimizers, if the last backward pass kept them local."""
         for replica in self.replicas:
             if replica.unsynced:
-                wanted = {id(parameter) for optimizer in optimizers for parameter in _parameters(optimizer)}
+                wanted = {id(parameter) for optimizer in optimizers for parameter in parameters_of(optimizer)}
                 if not wanted.isdisjoint(map(id, replica.parameters)):
                     replica.catch_up()
 
@@ -77,7 +74,7 @@ class Watcher:
             tracker.rank.note(f"The scheduler of {label} is not tracked, so a resume would start its schedule again.")
         held = {id(p) for module in tracker.of_kind("module").values() for p in module.parameters()}
         held |= {id(value) for values in tracker.of_kind("dict").values() for value in values.values()}
-        if not held >= set(map(id, _parameters(optimizer))):
+        if not held >= set(map(id, parameters_of(optimizer))):
             return f"its {label} optimizer trains parameters of no wrapped or tracked model"
         return None
 
@@ -90,11 +87,11 @@ class Watcher:
         """By tracked optimizer, the gradients that it has not used yet."""
         tuned = self.tracker.tuned.items()
         idle = {name: opt for name, opt in tuned if isinstance(opt, Optimizer) and id(opt) not in self.stepped}
-        return {name: [p.grad for p in _parameters(optimizer)] for name, optimizer in idle.items()}
+        return {name: [p.grad for p in parameters_of(optimizer)] for name, optimizer in idle.items()}
 
     def restore_pending(self, pending: dict[str, list[Any]]) -> None:
         for name, gradients in pending.items():
-            for parameter, gradient in zip(_parameters(self.tracker.tuned[name]), gradients, strict=True):
+            for parameter, gradient in zip(parameters_of(self.tracker.tuned[name]), gradients, strict=True):
                 parameter.grad = (
                     None if gradient is None else laid_out_as(parameter, gradient.to(parameter.device, copy=True))
                 )

@@ -25,6 +25,7 @@ from .worlds import World
 from ..store.disk import RunError
 from ..store.folder import Folder
 from ..store.status import SILENCE
+from ..store.waiting import until
 
 # %% ../../nbs/launcher/29_agents.ipynb #21c32133
 def start_rank(world: World, order: dict[str, Any], locks: list[int]) -> Ranks:
@@ -34,11 +35,12 @@ def start_rank(world: World, order: dict[str, Any], locks: list[int]) -> Ranks:
     )
     here: dict[str, Any] = {"local_rank": world.local_rank, "device": placement.device(world.local_rank)}
     assignment = dataclasses.replace(Assignment(**order["assignment"]), rank=world.rank, **here)
-    deadline = time.monotonic() + 30  # a network file system may take a moment to show a new folder
-    while not Folder(assignment.folder).exists():
-        if time.monotonic() > deadline:
-            raise RunError(f"{socket.gethostname()} does not see {assignment.folder}. All ranks need that folder.")
-        time.sleep(0.2)
+    try:  # a network file system may take a moment to show a new folder
+        until(lambda: Folder(assignment.folder).exists() or None, 30)
+    except TimeoutError:
+        raise RunError(
+            f"{socket.gethostname()} does not see {assignment.folder}. All ranks need that folder."
+        ) from None
     adopt_orphans()
     venue = order["venue"] | {"gpus": placement.gpus, "local_size": world.local_size, "node": world.node}
     return Ranks([assignment], Venue(**venue), locks)

@@ -8,15 +8,13 @@ __all__ = ['lock_folder', 'needs', 'obstacle', 'Holding']
 # %% ../../nbs/launcher/18_holding.ipynb #3d16d791
 import contextlib
 import dataclasses
-import fcntl
-import json
 import os
 import secrets
 from pathlib import Path
-from typing import Any
 
 from ..config.run_settings import RunSettings
 from .devices import Placement, count_cores
+from ..store.locks import holder_of, try_lock
 
 # %% ../../nbs/launcher/18_holding.ipynb #fcd00b37
 def lock_folder() -> Path:
@@ -26,35 +24,6 @@ def lock_folder() -> Path:
         folder.mkdir(parents=True)
         folder.chmod(0o1777)
     return folder
-
-
-def _lock(path: Path, word: Any) -> int | None:
-    """A descriptor that holds the file's lock, with `word` written there. None if it is held already."""
-    try:
-        descriptor = os.open(path, os.O_RDWR | os.O_NOFOLLOW)  # Linux may refuse O_CREAT on another user's file
-    except FileNotFoundError:
-        descriptor = os.open(path, os.O_RDWR | os.O_NOFOLLOW | os.O_CREAT)
-        os.fchmod(descriptor, 0o666)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        os.close(descriptor)
-        return None
-    os.ftruncate(descriptor, 0)
-    os.write(descriptor, json.dumps(word).encode())
-    return descriptor
-
-
-def _holder(path: Path) -> dict[str, Any] | None:
-    """What the holder has written, if there is one."""
-    with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except BlockingIOError:
-            with contextlib.suppress(ValueError, TypeError):
-                return dict(json.loads(file.read(2**16)))
-            return {}
-    return None
 
 # %% ../../nbs/launcher/18_holding.ipynb #fdee899e
 def needs(settings: RunSettings, placement: Placement) -> tuple[int, list[str]]:
@@ -76,7 +45,7 @@ def obstacle(settings: RunSettings, placement: Placement) -> str | None:
     count, names = needs(settings, placement)
     holders: dict[str, list[str]] = {}
     for name in () if settings.share else names:
-        if (holder := _holder(_file(name))) is not None:
+        if (holder := holder_of(_file(name))) is not None:
             holders.setdefault(holder.get("run", "another run"), []).append(name)
     if len(names) - sum(map(len, holders.values())) >= count:
         return None
@@ -93,7 +62,7 @@ class Holding:
 
     def _ahead(self, names: list[str]) -> str | None:
         for path in sorted(lock_folder().glob("waiting-*")):
-            if (waiter := _holder(path)) is None:
+            if (waiter := holder_of(path)) is None:
                 with contextlib.suppress(OSError):
                     path.unlink()
             elif path.name < self.place and set(waiter.get("names", ())) & set(names):
@@ -106,7 +75,7 @@ class Holding:
         taken = {name: self.held[name] for name in [name for name in names if name in self.held][:count]}
         ahead = self._ahead(names) if len(taken) < count else None
         for name in () if ahead else names:
-            if len(taken) < count and name not in taken and (lock := _lock(_file(name), {"run": self.run})):
+            if len(taken) < count and name not in taken and (lock := try_lock(_file(name), {"run": self.run})):
                 taken[name] = lock
         enough = len(taken) == count or settings.share
         for name in self.held.keys() - taken.keys() if enough else taken.keys() - self.held.keys():
@@ -123,7 +92,7 @@ class Holding:
         if self.ticket is None:
             self.release()
             staged = lock_folder() / f".{self.place}"
-            self.ticket = _lock(staged, {"run": self.run, "names": needs(settings, placement)[1]})
+            self.ticket = try_lock(staged, {"run": self.run, "names": needs(settings, placement)[1]})
             staged.rename(staged.with_name(self.place))
 
     def _leave_line(self) -> None:

@@ -38,7 +38,8 @@ class Keeper:
     def __init__(self, plan: Plan, lock: int, place: Placer = place) -> None:
         self.folder, self.lock, self.place = Folder(plan.folder), lock, place
         self.status = Status(pid=os.getpid(), total=plan.before.total, stride=plan.before.stride, job=plan.job)
-        self.stopped_by: set[int | None] = set()  # signals, and None for a request
+        self.stopped_by: set[int] = set()  # the signals that have told it to stop
+        self.asked_to_stop = False  # by a request, and then a submitted job is not requeued
         self.paused = False  # it stays so through a restart
         self.events: EventWriter | None = None
         self.history: collections.deque[tuple[float, int]] = collections.deque(maxlen=20)

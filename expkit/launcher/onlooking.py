@@ -11,7 +11,7 @@ import signal
 import time
 from collections.abc import Callable
 
-from .attempt import Attempt
+from .attempt import Attempt, report
 from .causes import first_cause
 from .keeper import Keeper
 from .planning import Plan
@@ -32,15 +32,15 @@ class ScriptAttempt(Attempt):
     def watch(self, soon: Callable[[], None] = lambda: None) -> str:
         state = super().watch(soon)
         self.gleaned = 0.0
-        self._report()
+        report(self)
         self.keeper.status.unresumable = SCRIPT
         return state
 
-    def _verdict(self) -> str | None:
-        codes, heard = self.ranks.exit_codes(), self.heard
+    def verdict(self) -> str | None:
+        codes, heard, inbox = self.ranks.exit_codes(), self.heard, self.inbox
         self.ticks += heard.listen(0.02)
         if self.stopping:
-            return "stopped" if None not in codes or time.monotonic() - self.stop_asked >= self.patience else None
+            return "stopped" if None not in codes or time.monotonic() - inbox.stop_asked >= inbox.patience else None
         if heard.errors and codes[heard.errors[0]["rank"]] is None and time.monotonic() - heard.errors[0]["time"] < 1.5:
             return None  # it may be flushing its files
         final = bool(heard.errors) and time.monotonic() - heard.errors[0]["time"] > 0.4
@@ -48,15 +48,15 @@ class ScriptAttempt(Attempt):
         self.failure = first_cause(heard.errors, exits, returned, final=final)
         return "failed" if self.failure or self.keeper.orphaned else "finished" if len(returned) == self.size else None
 
-    def _serve(self) -> None:
+    def serve(self) -> None:
         was_stopping = self.stopping
-        for request in self._requests():
+        for request in self.inbox.take():
             if request["action"] != "stop":
                 self.keeper.answer(request.get("ticket", "signal"), error=f"expkit cannot steer it: {SCRIPT}.")
         if self.stopping and not was_stopping:
             self.ranks.signal(signal.SIGTERM)
 
-    def _progress(self) -> tuple[int, int]:
+    def progress(self) -> tuple[int, int]:
         if time.monotonic() - self.gleaned > 0.25 and not self.keeper.orphaned:
             self.gleaned = time.monotonic()
             while self.heard.files:

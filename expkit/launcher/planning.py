@@ -13,7 +13,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from ..config.resolving import with_pins
 from ..config.run_settings import RunSettings, run_settings
 from .devices import Placement, Placer, place
 from ..store.attempts import discard
@@ -51,7 +50,7 @@ class Plan:
 def _setting(
     journal: Journal, step: int, checkpoint: Checkpoint | None, place: Placer = place
 ) -> tuple[RunSettings, Placement]:
-    settings = run_settings(with_pins(journal.config(step), journal.pins(step)))
+    settings = run_settings(journal.pinned(step))
     placement = place(settings)
     known = [(e["ranks"], e["threads"]) for e in journal.until(step) if "threads" in e]
     known += [(checkpoint.meta["world_size"], checkpoint.meta["threads"])] if checkpoint else []

@@ -32,6 +32,7 @@ from .yielding import give_way
 from ..store.attempts import discard
 from ..store.code import SavedCode
 from ..store.disk import write_json
+from ..store.journal import Journal
 from ..store.logs import write_log
 
 if TYPE_CHECKING:
@@ -86,7 +87,7 @@ def _run(plan: Plan, keeper: Keeper, signals: collections.deque[int], muster: Mu
     for rank in range(plan.placement.world_size):
         write_log(keeper.folder, rank, [("INFO", f"{doing}: {plan.placement}.")])
     team = muster(plan, keeper.lock) if muster else Ranks(*assign(plan), [keeper.lock])
-    attempt = (ScriptAttempt if "script" in keeper.folder.info() else Attempt)(plan, keeper, team, signals)
+    attempt = (ScriptAttempt if Journal(keeper.folder).is_script else Attempt)(plan, keeper, team, signals)
     return attempt, attempt.watch(soon=functools.partial(record_environment, plan, keeper))
 
 
@@ -115,7 +116,7 @@ def _run_attempts(
         if state == "probed":
             keeper.answer(str(plan.ticket))
             plan = first
-        if state != "finished" and keeper.status.job and keeper.stopped_by and None not in keeper.stopped_by:
+        if state != "finished" and keeper.status.job and keeper.stopped_by and not keeper.asked_to_stop:
             if failure:  # the signal went to every process, and one of the user's may have died of it
                 keeper.note(f"While its job was being ended: {failure['summary']}")
             if attempt and attempt.committed:

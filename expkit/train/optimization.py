@@ -18,6 +18,7 @@ from ..config.errors import ConfigError
 from ..config.fit_settings import FitSettings, Optim
 from ..job.job import Job
 from ..job.loop import Batches
+from ..job.retuning import parameters_of
 from .optimizers import build_optimizer
 from .patterns import matches, part_of, require_match
 from .schedules import build_scheduler
@@ -50,7 +51,7 @@ def _check_usable(job: Job, model: nn.Module, optim: Optim, optimizer: Optimizer
     if closure and closure.default is closure.empty:
         raise ConfigError(f"{type(optimizer).__name__} needs a closure, so it takes a loop of your own.", optim.key)
     inside = set(map(id, model.parameters()))
-    if any(id(parameter) not in inside for group in optimizer.param_groups for parameter in group["params"]):
+    if any(id(parameter) not in inside for parameter in parameters_of(optimizer)):
         raise ConfigError(
             "it trains parameters outside the model. Pass `model=` a dict of all that is trained.", optim.key
         )

@@ -20,6 +20,7 @@ from torch.optim import Optimizer
 from ..config.fit_settings import TrainSettings
 from ..job.job import Job
 from ..job.nested import size_of
+from ..job.retuning import parameters_of
 from ..job.tallies import Mean, is_metric
 from .losses import Losses
 from .task import Task
@@ -51,7 +52,7 @@ def _loss_in(outputs: dict[str, Any]) -> tuple[torch.Tensor, Any]:
 @contextlib.contextmanager
 def _resting(optimizers: list[Optimizer]) -> Iterator[None]:
     """The parameters of these optimizers take no gradient inside."""
-    resting = [p for optimizer in optimizers for g in optimizer.param_groups for p in g["params"] if p.requires_grad]
+    resting = [p for optimizer in optimizers for p in parameters_of(optimizer) if p.requires_grad]
     for parameter in resting:
         parameter.requires_grad_(False)
     yield
@@ -98,7 +99,7 @@ class Stepper:
         job, sums, total, weighed = self.job, dict[str, Any](), 0.0, False
         alone = len(batches) == job.world_size == 1
         for i, batch in enumerate(batches):
-            with job.no_sync() if i < len(batches) - 1 else contextlib.nullcontext():
+            with job.no_sync(i < len(batches) - 1):
                 with job.autocast():
                     outputs = self.losses(self.task.train_step(self.model, batch, **turn))
                 loss, weight = _loss_in(outputs)

@@ -49,9 +49,23 @@ def check_cadences(settings: FitSettings, rules: CheckpointSettings, batches: Ba
             raise ConfigError("the data has no length, so give this in steps.", key)
 
 # %% ../../nbs/train/15_trainer.ipynb #711d1d69
-class Trainer:
-    """All state is tracked with the job, and is restored by the time the constructor returns."""
+def _make_ema(model: nn.Module, settings: FitSettings) -> Ema | None:
+    return Ema(model, ema.decay, warmup=ema.warmup) if (ema := settings.train.ema) else None
 
+
+def _shard(job: Job, model: nn.Module, task: Task, settings: FitSettings, optimizer: Any) -> Ema | None:
+    """Sharding replaces the parameters, so it comes before the optimizer. A sharded model cannot be copied."""
+    given = optimizer.values() if isinstance(optimizer, dict) else [optimizer]
+    if any(isinstance(each, Optimizer) for each in given):
+        advice = "Pass its class or a factory."
+        raise ConfigError(f"`fsdp` does not go with a ready-made optimizer. {advice}", "run.strategy")
+    ema = _make_ema(model, settings)
+    for module in [model, *([ema.module] if ema else [])]:
+        wrap_parts(job, module, settings, turns=takes_turns(task))
+    return ema
+
+# %% ../../nbs/train/15_trainer.ipynb #3a66725d
+class _Parts:
     def __init__(
         self,
         job: Job,
@@ -68,17 +82,17 @@ class Trainer:
         self.train, self.rules = (train := settings.train), rules
         self.batches = job.batches(**data.train, steps=train.steps, epochs=train.epochs, group=train.accumulate)
         check_cadences(settings, rules, self.batches)
-        early_ema = self._shard(settings, optimizer) if job.strategy == "fsdp" else None
+        early_ema = _shard(job, model, task, settings, optimizer) if job.strategy == "fsdp" else None
         self.optimization = Optimization(job, model, settings, self.batches, optimizer, rules.mode)
         self.batches.epochs = None  # the length is known now, and `job.epochs` does the counting
-        if job.strategy != "fsdp":  # only now is it known which parameters the optimizer's groups freeze
+        if job.strategy != "fsdp":
             wrap_parts(job, model, settings, turns=takes_turns(task))
         self.callbacks = _callbacks(settings, rules, callbacks)
         self.progress: dict[str, Any] = {"skipped": 0, "in_a_row": 0, "validated": -1, "results": {}}
         helpers = {"task": task, **self.callbacks}
         self.stateful: dict[str, Any] = {name: thing for name, thing in helpers.items() if hasattr(thing, "state_dict")}
         job.track(model=model, progress=self.progress, **self.optimization.tracked(), **self.stateful)
-        self.ema = early_ema or self._make_ema()
+        self.ema = early_ema or _make_ema(model, settings)
         if self.ema:
             self.ema.reset()
             job.track(ema=self.ema.module, **({"ema_exact": self.ema} if self.ema.exact else {}))
@@ -91,23 +105,6 @@ class Trainer:
             raise ConfigError("early stopping and plateau schedulers need validation.", "data.val")
         warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step", UserWarning)  # after a skipped step
 
-    def _make_ema(self) -> Ema | None:
-        return Ema(self.model, ema.decay, warmup=ema.warmup) if (ema := self.train.ema) else None
-
-    def _shard(self, settings: FitSettings, optimizer: Any) -> Ema | None:
-        """Sharding replaces the parameters, so it comes before the optimizer. A sharded model cannot be copied."""
-        if any(
-            isinstance(given, Optimizer)
-            for given in (optimizer.values() if isinstance(optimizer, dict) else [optimizer])
-        ):
-            raise ConfigError(
-                "`fsdp` does not go with a ready-made optimizer. Pass its class or a factory.", "run.strategy"
-            )
-        ema = self._make_ema()
-        for model in [self.model, *([ema.module] if ema else [])]:
-            wrap_parts(self.job, model, settings, turns=takes_turns(self.task))
-        return ema
-
     def load(self, checkpoint: Checkpoint) -> None:
         """Take what validation depends on from a checkpoint of another run."""
         state = checkpoint.load()
@@ -115,6 +112,10 @@ class Trainer:
             load_clean(module, state[checkpoint.model_name(name)], strict=not checkpoint.meta["skipped"].get(name))
         for name in self.stateful.keys() & state.keys():
             self.stateful[name].load_state_dict(state[name])
+
+# %% ../../nbs/train/15_trainer.ipynb #20be588b
+class Trainer(_Parts):
+    """All state is tracked with the job, and is restored by the time the constructor returns."""
 
     def call(self, hook: str, *args: Any) -> None:
         for callback in self.callbacks.values():

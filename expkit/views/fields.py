@@ -14,7 +14,7 @@ import ipywidgets
 from ..config.schema import Option
 from ..config.tree import ABSENT, get
 from ..config.values import show_value
-from .draft import Draft
+from .draft import Draft, effect_of
 from .style import tag
 from .widgets import button, show, styled
 
@@ -63,7 +63,9 @@ class Field:
         error = next((text for at, text in draft.errors.items() if at == key or at.startswith(f"{key}.")), None)
         text = error or draft.remarks.get(key) or " ".join(inside) or self.option.help[:200].replace("`", "")
         badge = (
-            tag("span", effect, "ek-live" if effect == "live" else "ek-note") if (effect := draft.effect(key)) else ""
+            tag("span", effect, "ek-live" if effect == "live" else "ek-note")
+            if (effect := effect_of(draft, key))
+            else ""
         )
         self.message.value = badge + (tag("span", text, "ek-quiet") if text else "")
         show(self.undo, changed := draft.is_changed(key))

@@ -1,8 +1,8 @@
 """The time of a training step.
 
 All contenders train at once, but only one is ever awake: the others are held by SIGSTOP, supervisors included. So they
-take turns of a quarter second, with no start-up between, and each pays for its own background work. A second hand loop shows
-what the method cannot tell apart.
+take turns of a quarter second, with no start-up between, and each pays for its own background work.
+A second hand loop shows what the method cannot tell apart.
 """
 
 import contextlib

@@ -19,9 +19,13 @@ from numpy.typing import NDArray
 from .seeds import aside, derive, reseed
 
 # %% ../../nbs/job/08_order.ipynb #25d9939d
+_SHUFFLER = np.random.RandomState()
+
+
 def permutation(count: int, seed: int, epoch: int) -> NDArray[np.int64]:
     """The order of `count` things in an epoch."""
-    return np.random.RandomState(divmod(derive(seed, "order", epoch), 2**32)).permutation(count)
+    _SHUFFLER.seed(divmod(derive(seed, "order", epoch), 2**32))
+    return _SHUFFLER.permutation(count)
 
 
 def share(batch: Sequence[Any], rank: int, world_size: int) -> list[Any]:

@@ -184,7 +184,9 @@ def endless(job):
     model = job.wrap(network(8))
     opt = torch.optim.SGD(model.parameters(), lr=0.01)
     job.track(model=model, opt=opt)
-    for x, y in job.batches(Augmented(600), batch_size=12, steps=10**9, num_workers=job.cfg.get("workers", 0)):
+    for x, y in job.batches(
+        Augmented(600), batch_size=job.cfg.get("batch", 12), steps=10**9, num_workers=job.cfg.get("workers", 0)
+    ):
         fault(job)
         loss = nn.functional.cross_entropy(model(x), y)
         opt.zero_grad()

@@ -189,6 +189,25 @@ def test_stop_during_the_code_after_a_break_keeps_the_state():
     assert run.step == 7
 
 
+def test_save_during_the_handling_of_an_error_makes_no_checkpoint():
+    def train(job):
+        try:
+            for _ in job.batches(range(4), batch_size=2, steps=100):
+                assert job.step < 3, "planted"
+        finally:
+            Path("cleaning").touch()
+            until(lambda: job._rank.peers.orders.agreed)
+            for _ in range(3):  # each flush is a turn of the thread that serves requests
+                job.log(cleaning=1)
+                until(lambda: not job._rank.recorder.waiting)
+
+    run = ek.launch({}, train)
+    until(Path("cleaning").exists)
+    with pytest.raises(ek.RunFailed, match="planted"):
+        run.save()
+    assert run.checkpoints == []
+
+
 def test_value_that_cannot_be_stored_does_not_cost_the_weights():
     def train(job):
         job.track(model=nn.Linear(1, 1), odd=(odd := {}))

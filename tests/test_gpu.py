@@ -75,9 +75,10 @@ def test_deterministic_resume_is_exact(precision, gpus):
 def test_logging_does_not_wait_for_the_device():
     def train(job):
         for x in job.batches(torch.ones(8, 2), batch_size=2):
-            torch.cuda.set_sync_debug_mode("error")
-            job.log(total=x.sum())
-            torch.cuda.set_sync_debug_mode("default")
+            with job._rank.recorder.lock:  # the mode would hold for the flushing thread too
+                torch.cuda.set_sync_debug_mode("error")
+                job.log(total=x.sum())
+                torch.cuda.set_sync_debug_mode("default")
 
     (run := ek.launch({}, train, nproc=1)).wait()
     assert list(run.metrics()["total"]) == [4] * 4
@@ -108,8 +109,23 @@ def test_sharded_run_resumes_exactly(strategy):
     assert_same_run(broken, whole)
 
 
+def test_resume_with_tracking_before_the_wrap_and_expanded_batches():
+    def train(job):
+        model = torch.nn.Linear(2, 2)
+        job.track(model=model, opt=(opt := torch.optim.Adam(model.parameters())))
+        job.wrap(model)
+        options = {"collate_fn": lambda items: torch.ones(2).expand(len(items), 2), "num_workers": 1}
+        for x in job.batches(range(8), batch_size=2, steps=job.cfg.steps, **options):
+            job.backward(model(x).sum())
+            job.update(opt)
+        return job.step
+
+    (run := ek.launch({"steps": 2}, train, nproc=1)).wait()
+    assert run.resume("steps=4").wait() == 4
+
+
 def test_second_run_queues_for_the_gpus():
-    first = ek.launch({"run": {"devices": "cuda"}}, jobs.endless)
+    first = ek.launch({"batch": 48, "run": {"devices": "cuda"}}, jobs.endless)
     until(lambda: first.step)
     second = ek.launch(jobs.config("run.devices=cuda", "batch=48"), jobs.flat)
     assert second.status == "queued" and first.name in repr(second)

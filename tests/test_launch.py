@@ -55,6 +55,22 @@ def test_spawned_ranks_give_the_same_run():
     assert_same_run(*runs)
 
 
+@pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="it takes a CUDA build of torch, though no GPU")
+def test_counting_mig_slices_leaves_later_forks_usable():
+    script = """
+import os, torch
+from unittest import mock
+from expkit.launcher.devices import count_gpus
+with mock.patch("os.path.exists", return_value=True):
+    count_gpus()
+if not os.fork():
+    os._exit(torch.cuda._is_in_bad_fork())
+print(os.wait()[1])
+"""
+    variables = plain_environment(CUDA_VISIBLE_DEVICES="MIG-1234")
+    assert subprocess.check_output([sys.executable, "-c", script], env=variables) == b"0\n"
+
+
 def test_inherited_scheduler_variables_are_ignored():
     script = "import expkit as ek; print(ek.launch({}, lambda job: job.gather(job.rank), nproc=2).wait())"
     inherited = {"SLURM_PROCID": "5", "SLURM_NTASKS": "8", "RANK": "5", "WORLD_SIZE": "8", "MASTER_PORT": "1"}

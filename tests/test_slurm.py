@@ -140,6 +140,7 @@ def test_dry_run_prints_the_script_and_makes_nothing(configs):
     for flag in ("nodes=2", "ntasks-per-node=4", "gpus-per-node=4", "time=120", "comment='$(id)'", "requeue"):
         assert f"#SBATCH --{flag}" in lines
     assert not Path("runs").exists()
+    assert "--gpu-bind=none" in cli("submit", "digits.yaml", "--slurm", "gpus_per_task=1", "--dry-run").stdout
 
 
 @pytest.mark.parametrize(

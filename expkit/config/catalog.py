@@ -12,7 +12,7 @@ from typing import Any
 
 from .building import style_of
 from .errors import ConfigError
-from .fit_settings import DataSettings, OptimSettings, TrainSettings, is_several
+from .fit_settings import DEFAULT_OPTIMIZER, DataSettings, OptimSettings, TrainSettings, is_several
 from .run_settings import RunSettings
 from .schema import Option, options
 from .targets import arguments, find_target
@@ -59,7 +59,7 @@ def target_of(tree: Tree, section: str) -> str | None:
     if name == "params" and style_of(get(tree, parent)) == "target":
         return str(get(tree, parent)["target"])
     is_optimizer = schema_options(tree, section) is options(OptimSettings)
-    return "torch.optim.AdamW" if is_optimizer and style_of(node) is None else None
+    return DEFAULT_OPTIMIZER if is_optimizer and style_of(node) is None else None
 
 
 def target_options(tree: Tree, section: str) -> dict[str, Option]:

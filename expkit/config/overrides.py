@@ -41,7 +41,7 @@ def _words(words: Iterable[str]) -> Iterator[tuple[str, str, str | None]]:
         if not match or not (match[1] or match[2] == "~" or match[4] is not None):
             raise ConfigError(f"`{word}` is not an override. Write `key=value`, `+key=value` or `~key`.")
         text = match[4]
-        if text is None and match[2] != "~" and queue and not re.match(r"--|[+~]*[\w.]+=|~\w", queue[0]):
+        if text is None and match[2] != "~" and queue and not re.match(r"--|[+~]*\w[\w.\[\]-]*=|~\w", queue[0]):
             text = queue.pop(0)
         yield match[2][:1], re.sub(r"\[(\d+)\]", r".\1", match[3]), text
 
@@ -101,7 +101,8 @@ def apply_overrides(tree: Tree, words: Iterable[str]) -> Tree:
         if sign == "~":
             put(tree, key, ABSENT)
         elif text is None:
-            if not isinstance(getattr(option_at(tree, key, imports=False), "default", old), bool):
+            option = option_at(tree, key, imports=False)
+            if not (bool in option.kinds if option else isinstance(old, bool)):
                 raise ConfigError(f"needs a value, as in `--{key} VALUE`.", key)
             put(tree, key, True)
         elif sign == "+" and not option_at(tree, key, imports=False):

@@ -22,7 +22,7 @@ class CheckpointSettings:
 
     every: int | str | None = setting(
         "5m",
-        "Save every so many steps, epochs or minutes; null saves only on request.",
+        "Save every so many steps, epochs or minutes; null turns these periodic saves off.",
         units=("steps", "seconds", "epochs"),
     )
     keep: int | None = setting(3, "How many of the latest checkpoints stay; null keeps all.", least=1)
@@ -118,7 +118,7 @@ def run_settings(tree: Tree) -> RunSettings:
     """The `run` section, checked. Whoever says how many checkpoints to keep gets no others."""
     settings = fill(RunSettings, node := resolve(tree, "run"), "run")
     if settings.checkpoint.thin is None:
-        settings.checkpoint.thin = 0 if "keep" in (node or {}).get("checkpoint", {}) else 5
+        settings.checkpoint.thin = 0 if "keep" in ((node or {}).get("checkpoint") or {}) else 5
     if settings.rendezvous and not re.fullmatch(r".+:\d{1,5}", settings.rendezvous):
         raise ConfigError(f"expected `host:port`, but got `{settings.rendezvous}`.", "run.rendezvous")
     if settings.strategy == "fsdp" and settings.precision == "fp16":

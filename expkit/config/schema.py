@@ -123,5 +123,6 @@ def fill(schema: type[Schema], node: Tree | None, key: str) -> Schema:
         if name not in known:
             hint = suggest(str(name), known) or f" The settings here are {', '.join(known)}."
             raise ConfigError(f"no such setting.{hint}", join(key, name))
-        values[name] = check(value, known[name], join(key, name))
+        if value is not None or not dataclasses.is_dataclass(known[name].type):  # YAML reads an empty section as null
+            values[name] = check(value, known[name], join(key, name))
     return schema(**values)

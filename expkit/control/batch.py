@@ -106,6 +106,8 @@ def make_executor(place: Path, options: Mapping[str, Any], ranks: int, name: str
     delay = min(90, 15 * given["time"]) if given.get("time") else 90
     defaults = {"job_name": re.sub(r"[^\w.-]+", "-", name), "time": None, "wckey": None, "signal_delay_s": delay}
     srun_args = [*given.get("srun_args", []), *[f"--cpus-per-task={cpus}"] * bool(cpus)]  # srun does not inherit it
+    if given.get("gpus_per_task") and not any(re.search("(gpu|tres).bind", text) for text in _texts(given)):
+        srun_args.append("--gpu-bind=none")  # NCCL's peer access fails where each task sees only its own GPU
     flags = {"requeue": True, **given.get("additional_parameters", {})}
     flags = {flag: value for flag, value in flags.items() if value is not False and value is not None}
     fixed = {"ntasks_per_node": ranks // given.get("nodes", 1), "srun_args": srun_args, "additional_parameters": flags}

@@ -114,9 +114,9 @@ def check_references(tree: Tree, fit: str, given: list[str], *, new: bool) -> No
             target = str(node.get("_target_"))
             if target.startswith("torch.") and (target not in _USUAL or set(node) - {"_target_"} - _USUAL[target]):
                 prepare({**node, "_recursive_": False}, key)
-    for init in settings.train.inits if new else ():
+    for key, init in settings.train.inits.items() if new else ():
         if not find_weights(init.path).exists():
-            raise ConfigError(f"there is no file or run `{init.path}`.", "train.init.path")
+            raise ConfigError(f"there is no file or run `{init.path}`.", f"{key}.path")
 
 # %% ../../nbs/control/01_checking.ipynb #ee1fa8f0
 def check_start(tree: Tree, pins: Tree, use: dict[str, Any], *, new: bool, place: Placer = place) -> RunSettings:

@@ -125,7 +125,7 @@ def fork(
             near = sorted(
                 (c for c in list_checkpoints(parent) if c.resumable), key=lambda c: (c.step > step, abs(c.step - step))
             )
-            if sample := _copy_first(near, lambda _: folder.checkpoints / ".probe"):
+            if sample := _copy_first(near, lambda _: folder.probe):
                 plan.probe = plan_probe(plan, sample)
                 plan.probe.ticket = ticket
         site.begin(plan, lock)

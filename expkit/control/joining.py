@@ -21,7 +21,7 @@ from ..config.run_settings import RunSettings, run_settings
 from .asking import halted
 from .sites import Site, with_ranks
 from .starting import owning
-from .submitting import REQUEST, pending_request
+from .submitting import pending_request
 from ..launcher.agents import Agent, serve
 from ..launcher.devices import Placement
 from ..launcher.fleet import Fleet, dismiss
@@ -105,7 +105,7 @@ def _lead_submitted(folder: Folder, site: Joined) -> int:
             plan.ticket, plan.must_advance = new_ticket(), asked["must_advance"]
         site.begin(plan, lock)
         if not site.cut_short:  # it has been carried out or refused
-            (folder.slurm / REQUEST).unlink(missing_ok=True)
+            folder.slurm_request.unlink(missing_ok=True)
     await_mirror(folder, 60)
     return int(stored_status(folder).state == "failed")
 

@@ -25,7 +25,7 @@ from ..config.tree import ABSENT, Tree, get, put
 from .checking import check_function, check_start
 from .detecting import fit_use
 from .sites import HERE, Site
-from .submitting import REQUEST, pending_request
+from .submitting import pending_request
 from ..launcher.entry import entry_file, save_code
 from ..launcher.planning import Plan, plan_next
 from ..launcher.shipping import saved_shipment, ship
@@ -187,6 +187,6 @@ def start_again(
         plan.ticket = new_ticket() if plan.checkpoint and ("code" in more or "edits" in plan.entry) else None
         plan.must_advance = bool(plan.ticket) and before.state == "finished"
         if site.is_here:
-            (folder.slurm / REQUEST).unlink(missing_ok=True)
+            folder.slurm_request.unlink(missing_ok=True)
         site.begin(plan, lock)
     return plan

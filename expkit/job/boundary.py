@@ -185,7 +185,7 @@ class Boundary:
         together = bool(last or orders or (rank.ahead and due_changes(self.steering)))
         if together or self.wishes or rank.settings.checkpoint.monitor in rank.recorder.recent:
             _act(self, orders, together=together, last=last, can_end=can_end)
-        if not self.saver.reserved:
+        if self.saver.chances:
             self.saver.reserve()
         rank.peers.advance()
         if self.paused:

@@ -90,7 +90,9 @@ def load(source: Source, requests: Iterable[Request], *, pin: bool = False) -> I
         fetcher,
         batch_size=None,
         sampler=requests,
-        collate_fn=as_is,
+        collate_fn=partial(to_device, device=torch.device("cpu"))
+        if pin
+        else as_is,  # which makes them fit to be pinned
         num_workers=source.num_workers,
         pin_memory=pin,
         generator=torch.Generator(),  # or it would draw from the global one

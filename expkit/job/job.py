@@ -185,6 +185,9 @@ class _Looping(_Steerable):
             share_batchnorm(model, cuda=self._rank.cuda)
         options = {} if compile is True else compile if isinstance(compile, Mapping) else None
         self._loop.replicas += distribute(self._rank, model, find_unused, options)
+        for optimizer in self._loop.tracker.tuned.values() if self._rank.cuda else ():
+            if getattr(optimizer, "state", None):  # it was tracked, and so restored, before its parameters moved
+                optimizer.load_state_dict(optimizer.state_dict())
         return model
 
     def track(self, **things: Any) -> None:

@@ -6,12 +6,20 @@
 __all__ = ['Departure']
 
 # %% ../../nbs/job/29_leaving.ipynb #7eb0cc27
+import sys
 import threading
+from typing import Any
 
 from .boundary import Boundary, answer, best_scores, pooled, scores
 from .saving import Snapshot
 
 # %% ../../nbs/job/29_leaving.ipynb #01f31dd1
+def _handles_error(thread: int) -> bool:
+    """Whether it is in an `except` or `finally` block, or leaving a `with`, because of an exception."""
+    found: Any = sys._current_exceptions().get(thread)
+    return (found[1] if isinstance(found, tuple) else found) is not None  # a tuple before Python 3.12
+
+
 class Departure:
     """The state at the moment when the loop was left."""
 
@@ -21,6 +29,7 @@ class Departure:
         self.error: Exception | None = None
         self.values: dict[str, list[float]] = {}
         self.answered: set[str] = set()
+        self.thread, self.calm = threading.get_ident(), 0
         rank = self.rank
         rank.announce(f"left the loop in step {rank.position.step}, by `break` or `return`")
         try:
@@ -41,6 +50,9 @@ class Departure:
     def serve_orders(self) -> None:
         """From the background thread, while the code after the loop runs."""
         rank, orders = self.rank, [order for _, order in list(self.rank.peers.orders.agreed)]
+        self.calm = 0 if _handles_error(self.thread) else self.calm + 1
+        if self.calm < 2:  # at a first look, an error may not have reached its handler yet
+            return
         if any("ticket" in order or order["action"] == "stop" for order in orders):
             self._write([self.values])
         saves = [order for order in orders if order["action"] == "save" and "ticket" in order]

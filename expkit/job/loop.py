@@ -56,6 +56,11 @@ class Batches:
         epochs = self.epochs or (None if self.steps else 1)
         return min(filter(None, [self.steps, (epochs or 0) * (self.per_epoch or 0)]), default=None)
 
+    @property
+    def local_size(self) -> int | None:
+        """Samples in a full batch on this rank, or None where a sampler or a stream makes the batches."""
+        return self.feed.local_size
+
     def __bool__(self) -> bool:
         return True
 

@@ -21,9 +21,10 @@ from torch.utils.data import default_collate, get_worker_info
 def to_device(batch: Any, device: torch.device) -> Any:
     """The same structure, with its tensors on `device`."""
     if isinstance(batch, torch.Tensor):
-        if device.type == "cuda" and batch.is_cpu and batch.layout == torch.strided:
-            return (batch if batch.is_pinned() else batch.pin_memory()).to(device, non_blocking=True)
-        return batch.to(device)
+        if not batch.is_cpu or batch.layout != torch.strided:
+            return batch.to(device)
+        batch = batch.contiguous() if 0 in batch.stride() else batch  # an expanded tensor cannot be pinned
+        return (batch.pin_memory() if device.type == "cuda" else batch).to(device, non_blocking=device.type == "cuda")
     if isinstance(batch, Mapping):
         moved = copy.copy(batch) if isinstance(batch, MutableMapping) else {}
         moved.update({name: to_device(value, device) for name, value in batch.items()})

@@ -27,7 +27,7 @@ def same(a: Any, b: Any) -> bool:
         return a.keys() == b.keys() and all(same(a[name], b[name]) for name in a)
     if isinstance(a, list | tuple) and isinstance(b, list | tuple):
         return len(a) == len(b) and all(map(same, a, b))
-    return torch.equal(a, b) if torch.is_tensor(a) and torch.is_tensor(b) else bool(a == b)
+    return torch.equal(a.cpu(), b.cpu()) if torch.is_tensor(a) and torch.is_tensor(b) else bool(a == b)
 
 
 def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:

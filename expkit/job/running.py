@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from ..config.run_settings import RunSettings
 from .job import Job
@@ -53,10 +54,12 @@ def _pulse(job: Job, ending: threading.Event) -> None:
                 loop.departure.serve_orders()
             if rank.index == 0 and loop.settled and loop.watcher.stage == "during":
                 loop.boundary.timetable.check_clock()
-    except (EOFError, ConnectionError):
+    except (EOFError, ConnectionError, dist.DistError):
         return  # the supervisor has gone, and takes this rank along
     except OSError as error:
         rank.fail(RunError(f"Could not write the metrics in {rank.folder.path}: {error}."))
+    except RuntimeError as error:  # from the device; without this thread, the run could not be stopped
+        rank.fail(error)
 
 
 @contextlib.contextmanager

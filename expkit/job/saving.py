@@ -157,12 +157,13 @@ class Saver:
     def __init__(self, rank: Rank, tracker: Tracker) -> None:
         self.rank, self.tracker, self.buffers = rank, tracker, Buffers(rank.mesh and rank.saving_mesh)
         self.writer: threading.Thread | None = None
-        self.reserved = rank.index > 0
+        self.chances = 0 if rank.index else 100  # boundaries to wait for the optimizers' state; plain SGD has none
 
     def reserve(self) -> None:
         """Get the buffers ready in the background, unless a checkpoint has made them already."""
-        self.reserved = True
-        if not self.buffers.held and (tensors := large_tensors(self.tracker)):
+        has_state = all(optimizer.state for optimizer in self.tracker.of_kind("optimizer").values())
+        self.chances = 0 if has_state else self.chances - 1
+        if not self.chances and not self.busy and not self.buffers.held and (tensors := large_tensors(self.tracker)):
             self._start(self.buffers.reserve, tensors)
 
     def _start(self, work: Callable[..., None], *args: Any) -> None:

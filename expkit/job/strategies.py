@@ -34,6 +34,9 @@ def distribute(rank: Rank, model: nn.Module, find_unused: bool, compile: Mapping
     if rank.mesh:
         shard(rank, model, blocks)
         return []
+    on_nccl = rank.cuda and rank.world_size > 1 and settings.backend != "gloo"
+    if on_nccl and any(getattr(module, "sparse", False) is True for module in model.modules()):
+        raise ValueError("NCCL cannot average sparse gradients. Use `sparse=False`, or `run.backend=gloo`.")
     model.to(rank.device)
     call = model.forward if compile is None else torch.compile(model.forward, **compile)
     replicas = [Replica(rank, model, call, find_unused)] if rank.world_size > 1 else []

@@ -7,8 +7,11 @@ __all__ = ['Placer', 'count_gpus', 'count_cores', 'Placement', 'place']
 
 # %% ../../nbs/launcher/00_devices.ipynb #1e28100b
 import contextlib
+import functools
 import math
 import os
+import subprocess
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,13 +20,25 @@ from ..config.errors import ConfigError
 from ..config.run_settings import RunSettings
 
 # %% ../../nbs/launcher/00_devices.ipynb #ba9a9982
+@functools.cache
+def _count_apart(visible: str | None) -> int:
+    command = [sys.executable, "-P", "-c", "import torch; print(torch.cuda.device_count())"]
+    said = subprocess.run(command, capture_output=True, text=True).stdout.split()
+    return int(said[-1]) if said and said[-1].isdecimal() else 0
+
+
 def count_gpus() -> int:
     """The GPUs that torch can use. This starts no CUDA context, and imports torch only where there is a driver."""
     if not any(os.path.exists(node) for node in ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")):
         return 0
     import torch
 
-    return torch.cuda.device_count()
+    if not torch.backends.cuda.is_built():
+        return 0
+    # Where the management library has no answer, as for MIG slices, `device_count` asks the runtime. No process that
+    # is forked after that can use CUDA.
+    count = getattr(torch.cuda, "_device_count_amdsmi" if torch.version.hip else "_device_count_nvml", lambda: -1)()
+    return count if count >= 0 else _count_apart(os.environ.get("CUDA_VISIBLE_DEVICES"))
 
 
 def count_cores() -> int:

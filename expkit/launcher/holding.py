@@ -75,7 +75,11 @@ class Holding:
         taken = {name: self.held[name] for name in [name for name in names if name in self.held][:count]}
         ahead = self._ahead(names) if len(taken) < count else None
         for name in () if ahead else names:
-            if len(taken) < count and name not in taken and (lock := try_lock(_file(name), {"run": self.run})):
+            if (
+                len(taken) < count
+                and name not in taken
+                and (lock := try_lock(_file(name), {"run": self.run}, shared=True))
+            ):
                 taken[name] = lock
         enough = len(taken) == count or settings.share
         for name in self.held.keys() - taken.keys() if enough else taken.keys() - self.held.keys():
@@ -92,7 +96,7 @@ class Holding:
         if self.ticket is None:
             self.release()
             staged = lock_folder() / f".{self.place}"
-            self.ticket = try_lock(staged, {"run": self.run, "names": needs(settings, placement)[1]})
+            self.ticket = try_lock(staged, {"run": self.run, "names": needs(settings, placement)[1]}, shared=True)
             staged.rename(staged.with_name(self.place))
 
     def _leave_line(self) -> None:

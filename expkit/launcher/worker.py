@@ -111,13 +111,20 @@ def join_world(assignment: Assignment, venue: Venue) -> dist.Store:
     # Ranks may start seconds apart, which a short collective timeout must not count.
     store.set(f"{venue.prefix}up{assignment.rank}", "")
     store.wait([f"{venue.prefix}up{other}" for other in range(assignment.world_size)])
-    dist.init_process_group(
-        "cpu:gloo,cuda:nccl" if venue.gpus and venue.backend != "gloo" else "gloo",
-        store=dist.PrefixStore(f"{venue.prefix}group", store),
-        rank=assignment.rank,
-        world_size=assignment.world_size,
-        timeout=datetime.timedelta(seconds=venue.timeout),
-    )
+    try:
+        dist.init_process_group(
+            "cpu:gloo,cuda:nccl" if venue.gpus and venue.backend != "gloo" else "gloo",
+            store=dist.PrefixStore(f"{venue.prefix}group", store),
+            rank=assignment.rank,
+            world_size=assignment.world_size,
+            timeout=datetime.timedelta(seconds=venue.timeout),
+        )
+    except RuntimeError as error:
+        if venue.local_size < assignment.world_size:
+            error.add_note(
+                "If the nodes' names resolve to loopback, set GLOO_SOCKET_IFNAME to the network's interface."
+            )
+        raise
     return dist.PrefixStore(f"{venue.prefix}expkit", store.clone())  # type: ignore[attr-defined]
 
 # %% ../../nbs/launcher/10_worker.ipynb #3be06f8a
@@ -140,6 +147,8 @@ def _run_job(assignment: Assignment, venue: Venue, link: Link) -> dict[str, Any]
     ending = run_function(rank, lambda job: load_function(folder, code, rank.settings.entry, rank.seed_start)(job))
     if ending["outcome"] == "finished":
         threading._shutdown()  # type: ignore[attr-defined]  # as at a script's end, wait for the user's threads
+        if rank.cuda:  # NCCL only queues a collective, and the other ranks may still need this one's part
+            torch.cuda.synchronize()
         _say_goodbye(rank)
     return ending
 

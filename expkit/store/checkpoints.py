@@ -164,10 +164,10 @@ def ranked(checkpoints: list[Checkpoint], monitor: str | None, mode: str) -> lis
     return sorted(scored, key=lambda c: (c.metrics[str(monitor)] * (1 if mode == "min" else -1), c.step))
 
 
-def latest_sound(folder: Folder, until: float = math.inf) -> tuple[Checkpoint | None, dict[Path, str]]:
+def latest_sound(folder: Folder) -> tuple[Checkpoint | None, dict[Path, str]]:
     """The checkpoint to resume from, and the later ones that were passed over as damaged, with the damage."""
     damaged = {}
-    for checkpoint in reversed([c for c in list_checkpoints(folder) if c.step <= until]):
+    for checkpoint in reversed(list_checkpoints(folder)):
         if damage := find_damage(checkpoint.path):
             damaged[checkpoint.path] = damage
         elif checkpoint.resumable:

@@ -38,6 +38,7 @@ class Folder:
     status = _inside("status.json")
     environment = _inside("environment.json")
     result = _inside("result.pt")
+    plain_result = _inside("result.json")
     labels = _inside("labels.json")
     files = _inside("files.json")
     checkpoints = _inside("checkpoints")
@@ -49,15 +50,19 @@ class Folder:
     tensorboard = _inside("tensorboard")
     slurm = _inside("slurm")
     wandb = _inside("wandb")
+    probe = _inside("checkpoints/.probe")
+    slurm_request = _inside("slurm/request.json")
+    slurm_options = _inside("slurm/options.json")
+    mirror_lock = _inside("wandb/mirror.lock")
+    mirror_mark = _inside("wandb/sent.json")
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(os.path.realpath(os.path.expanduser(path)))
 
     def own_paths(self) -> list[Path]:
-        """All of the above."""
-        return [
-            getattr(self, name) for name, made in vars(Folder).items() if isinstance(made, functools.cached_property)
-        ]
+        """Those of the above that lie directly in the folder."""
+        names = [name for name, made in vars(Folder).items() if isinstance(made, functools.cached_property)]
+        return [path for name in names if (path := getattr(self, name)).parent == self.path]
 
     def environment_of(self, attempt: int) -> Path:
         """Each attempt may run somewhere else."""

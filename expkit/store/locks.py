@@ -14,13 +14,14 @@ from pathlib import Path
 from typing import Any
 
 # %% ../../nbs/store/02_locks.ipynb #80286dcb
-def try_lock(path: Path, word: dict[str, Any]) -> int | None:
+def try_lock(path: Path, word: dict[str, Any], *, shared: bool = False) -> int | None:
     """A descriptor that holds the file's lock. None if it is held already."""
     try:
         descriptor = os.open(path, os.O_RDWR | os.O_NOFOLLOW)  # Linux may refuse O_CREAT on another user's file
     except FileNotFoundError:
-        descriptor = os.open(path, os.O_RDWR | os.O_NOFOLLOW | os.O_CREAT)
-        os.fchmod(descriptor, 0o666)
+        descriptor = os.open(path, os.O_RDWR | os.O_NOFOLLOW | os.O_CREAT, 0o666)
+        if shared:
+            os.fchmod(descriptor, 0o666)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:

@@ -24,6 +24,16 @@ _PLAIN = (type(None), bool, int, float, complex, str, bytes)
 _FACTORIES = ("int", "float", "list", "dict", "set")
 
 
+def _key(key: Any, where: str) -> Any:
+    """A NumPy number finds the same entry as Python's does."""
+    packed = pack(key.item() if isinstance(key, np.generic) else key, f"a key of {where}")
+    try:
+        hash(packed)
+    except TypeError:
+        raise TypeError(f"`{where}` has the key {key!r}, which cannot be stored. Use text or numbers.") from None
+    return packed
+
+
 def pack(value: Any, where: str, on_tensor: Callable[[Any, str], Any] = lambda tensor, where: tensor) -> Any:
     """A copy of `value` that loads safely. `on_tensor` decides what stands in for each tensor."""
     torch = sys.modules.get("torch")
@@ -32,7 +42,7 @@ def pack(value: Any, where: str, on_tensor: Callable[[Any, str], Any] = lambda t
     if torch and isinstance(value, torch.Tensor):
         return on_tensor(value.detach(), where)
     if isinstance(value, dict):
-        items = {pack(k, where): pack(v, f"{where}.{k}", on_tensor) for k, v in value.items()}
+        items = {_key(k, where): pack(v, f"{where}.{k}", on_tensor) for k, v in value.items()}
         factory = getattr(getattr(value, "default_factory", None), "__name__", None)
         if factory in _FACTORIES:
             return {TAG: "defaultdict", "factory": factory, "items": items}
@@ -94,8 +104,8 @@ def load_weights_only(path: Path) -> Any:
         return torch.load(path, map_location="cpu", weights_only=True)
 
 
-def load_packed(path: Path, map_location: Any = "cpu", *, mmap: bool = False) -> Any:
+def load_packed(path: Path, *, mmap: bool = False) -> Any:
     """Read a file of packed state. No code in it can run."""
     import torch
 
-    return unpack(torch.load(path, map_location=map_location, weights_only=True, mmap=mmap))
+    return unpack(torch.load(path, map_location="cpu", weights_only=True, mmap=mmap))

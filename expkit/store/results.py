@@ -21,7 +21,7 @@ def write_result(folder: Folder, packed: Any) -> None:
 
     with contextlib.suppress(TypeError):
         if TAG not in (text := json.dumps(packed)) and repr(json.loads(text)) == repr(packed):
-            return write_json(folder.result.with_suffix(".json"), {"result": packed})
+            return write_json(folder.plain_result, {"result": packed})
     write_state(staged := folder.result.with_name(".result"), packed)
     staged.replace(folder.result)
 
@@ -29,7 +29,7 @@ def write_result(folder: Folder, packed: Any) -> None:
 def read_result(folder: Folder) -> Any:
     """The stored value, or None."""
     if not folder.result.exists():
-        return read_json(folder.result.with_suffix(".json")).get("result")
+        return read_json(folder.plain_result).get("result")
     from expkit.store.packing import load_packed
 
     return load_packed(folder.result)

@@ -39,7 +39,7 @@ def set_aside(folder: Folder) -> list[Path]:
     """What lies among the checkpoints without being one: the damaged, and what a crash left. Not the pinned."""
     leftovers = [
         path
-        for kind in ("damaged-*", "pinned-*", ".staging-*", ".removing-*", ".probe")
+        for kind in ("damaged-*", "pinned-*", ".staging-*", ".removing-*", folder.probe.name)
         for path in folder.checkpoints.glob(kind)
     ]
     return [path for path in leftovers if not (path / PINNED).exists()]
@@ -52,7 +52,7 @@ def has_pins(folder: Folder) -> bool:
 def delete_run(folder: Folder) -> None:
     """The folder itself goes too, unless something else is in it."""
     own = [path for path in folder.own_paths() if path != folder.info_file]
-    own += [folder.result.with_suffix(".json"), *folder.path.glob("environment-[0-9]*.json"), folder.info_file]
+    own += [*folder.path.glob("environment-[0-9]*.json"), folder.info_file]
     for path in own:
         shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink(missing_ok=True)
     with contextlib.suppress(OSError):

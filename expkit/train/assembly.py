@@ -38,8 +38,8 @@ def make_model(job: Job, model: Any) -> nn.Module:
 # %% ../../nbs/train/12_assembly.ipynb #2cc023d6
 def initialise(job: Job, model: nn.Module, train: TrainSettings, *, partial_checkpoints: bool) -> None:
     """Apply `train.init` and `train.freeze`."""
-    for init in train.inits if partial_checkpoints or not (job.step or job.evaluating) else ():
-        count, report = load_weights(model, init)
+    for key, init in train.inits.items() if partial_checkpoints or not (job.step or job.evaluating) else ():
+        count, report = load_weights(model, init, key)
         if job.rank == 0:
             print(f"Loaded {count} tensors from {init.path}.", *report, sep="\n  ")
         if report:

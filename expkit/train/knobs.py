@@ -11,11 +11,9 @@ from typing import Any
 
 from omegaconf import DictConfig
 
-from ..config.errors import closest
-from ..config.fit_settings import DataSettings, FitSettings, TrainSettings, fit_settings
+from ..config.fit_settings import DataSettings, FitSettings, TrainSettings, fit_settings, is_setting
 from ..config.reads import was_read
 from ..config.resolving import resolve
-from ..config.schema import options
 from ..job.job import Job
 from .optimization import Optimization
 from .trainer import Trainer, check_cadences
@@ -26,7 +24,7 @@ def read_settings(cfg: DictConfig, optimizer: Any) -> FitSettings:
     tree = {"optim": resolve(cfg, "optim")}
     for section, schema in (("train", TrainSettings), ("data", DataSettings)):
         if isinstance(node := cfg.get(section), DictConfig):
-            own = [str(name) for name in node if closest(str(name), options(schema), cutoff=0.8)]
+            own = [str(name) for name in node if is_setting(name, schema)]
             tree[section] = {name: resolve(node, name) for name in own}
         else:
             tree[section] = resolve(cfg, section)

@@ -72,7 +72,7 @@ class Optimization:
         train, given = settings.train, given if isinstance(given, dict) else dict.fromkeys(settings.optims, given)
         steps = batches.total if train.steps or train.epochs else None
         epochs = math.ceil(steps / batches.per_epoch) if steps and batches.per_epoch else train.epochs
-        samples = (batches.feed.local_size or 0) * job.world_size * train.accumulate
+        samples = (batches.local_size or 0) * job.world_size * train.accumulate
         shares = share_out(model, {n: o for n, o in settings.optims.items() if not isinstance(given[n], Optimizer)})
         self.ready_made = len(shares) < len(settings.optims)
         for name, optim in settings.optims.items():

@@ -29,9 +29,9 @@ def require_match(names: list[str], patterns: str | list[str], key: str) -> None
             raise ConfigError(f"`{pattern}` matches no parameter.{hint}", key)
 
 
-def freeze(model: nn.Module, patterns: list[str], key: str = "train.freeze") -> None:
+def freeze(model: nn.Module, patterns: list[str]) -> None:
     """Stop training the parameters that match."""
-    require_match([name for name, _ in model.named_parameters()], patterns, key)
+    require_match([name for name, _ in model.named_parameters()], patterns, "train.freeze")
     for name, parameter in model.named_parameters():
         if matches(name, patterns):
             parameter.requires_grad_(False)

@@ -16,7 +16,7 @@ from torch.optim.lr_scheduler import LambdaLR
 
 from ..config.building import prepare, style_of
 from ..config.errors import ConfigError
-from ..config.fit_settings import Optim, ScheduleSettings
+from ..config.fit_settings import NO_LENGTH, Optim, ScheduleSettings
 from ..config.targets import arguments
 from ..config.tree import REQUIRED
 
@@ -32,9 +32,6 @@ def rate_factor(schedule: ScheduleSettings, total: int, done: int) -> float:
     return schedule.floor + (1 - schedule.floor) * decay
 
 # %% ../../nbs/train/04_schedules.ipynb #5885331f
-_NO_LENGTH = "needs to know the run's length. Give `train.steps`."
-
-
 def _from_node(node: Any, key: str, optimizer: Optimizer, length: int | None, mode: str) -> Any:
     inner = node.get("schedulers") if isinstance(node.get("schedulers"), list) else []
     turns = [0, *node.get("milestones", []), length] if inner and length else []
@@ -50,7 +47,7 @@ def _from_node(node: Any, key: str, optimizer: Optimizer, length: int | None, mo
     wanted = {name: option for name, option in arguments(call.func).items() if name not in call.keywords}
     lengths = [name for name in ("total_steps", "T_max", "num_training_steps") if name in wanted]
     if lengths and "steps_per_epoch" not in call.keywords and not length:
-        raise ConfigError(_NO_LENGTH, key)
+        raise ConfigError(NO_LENGTH, key)
     filled: dict[str, Any] = {} if "steps_per_epoch" in call.keywords else dict.fromkeys(lengths, length)
     if "max_lr" in wanted and wanted["max_lr"].default == REQUIRED:
         filled["max_lr"] = [group["lr"] for group in optimizer.param_groups]
@@ -66,6 +63,6 @@ def build_scheduler(optimizer: Optimizer, optim: Optim, steps: int | None, epoch
         length = steps if settings.interval == "step" else epochs
         return _from_node(settings.scheduler, f"{optim.key}.scheduler", optimizer, length, mode)
     if settings.schedule and settings.schedule.kind in ("cosine", "linear") and not steps:
-        raise ConfigError(_NO_LENGTH, f"{optim.key}.schedule.kind")
+        raise ConfigError(NO_LENGTH, f"{optim.key}.schedule.kind")
     factor = settings.schedule and functools.partial(rate_factor, settings.schedule, steps or 0)
     return LambdaLR(optimizer, lambda done: factor(done)) if factor else None

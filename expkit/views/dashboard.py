@@ -38,7 +38,7 @@ class Dashboard(LiveView):
     def __init__(self, run: Run) -> None:
         super().__init__()
         self.run, self.folder, self.source, self.seen = run, Folder(run.dir), Source(run), Status()
-        self.identity, self.logs = self.folder.info().get("id"), LogTail(self.folder, back=20_000)
+        self.logs = LogTail(self.folder, back=20_000)
         self.lines: collections.deque[str] = collections.deque(maxlen=60)
         self.config: Tree = {}
         self.controls, self.gallery, self.tools = Controls(run, self._compare_with), Gallery(), Toolbox(run)

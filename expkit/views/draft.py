@@ -20,7 +20,7 @@ from ..config.loading import files_of, load_config, remember_files
 from ..config.overrides import overrides_between, read_override
 from ..config.parse import dump_yaml, parse_yaml
 from ..config.reads import changed_keys, is_within
-from ..config.resolving import mentioned, peek, resolve, to_config
+from ..config.resolving import peek, reads_environment, resolve, to_config
 from ..config.rewriting import rewrite, save_config
 from ..config.schema import Option
 from ..config.tree import ABSENT, REQUIRED, Tree, differences, get, is_interpolation, leaves, merge, plain, put
@@ -32,10 +32,6 @@ from ..store.folder import Folder
 from ..store.journal import Journal
 
 # %% ../../nbs/views/17_draft.ipynb #3899b94a
-def _uses_environment(tree: Tree, key: str) -> bool:
-    return any("oc.env" in str(get(tree, name, "")) for name in (key, *mentioned(tree, key)))
-
-
 def look_over(tree: Tree, original: Tree) -> tuple[dict[str, str], dict[str, str]]:
     """By key, the errors and the remarks."""
     errors, remarks, cfg = dict[str, str](), dict[str, str](), None
@@ -45,7 +41,7 @@ def look_over(tree: Tree, original: Tree) -> tuple[dict[str, str], dict[str, str
         elif is_interpolation(value):
             try:
                 found = resolve(cfg := to_config(tree) if cfg is None else cfg, key)
-                remarks[key] = "= (from the environment)" if _uses_environment(tree, key) else f"= {found!r:.200}"
+                remarks[key] = "= (from the environment)" if reads_environment(tree, key) else f"= {found!r:.200}"
             except ConfigError as error:
                 remarks[key] = error.cause
                 if value != get(original, key) or peek(original, key) is not ABSENT:
@@ -140,7 +136,8 @@ class Draft:
         """Fill `errors`, which block a launch, and `remarks`: what each interpolation comes to."""
         self.live_keys = self.run.live_keys if self.run else []
         found, self.remarks = look_over(self.tree, self.original)
-        self.errors = found | {key: error for key, (_, error) in self.typed.items()}
+        self.errors = {key: error for key, (_, error) in self.typed.items()}
+        self.errors |= {key: error for key, error in found.items() if key not in self.typed}
         try:
             if not self.errors:
                 fit = (self.journal.use if self.journal else fit_use(self.fn, self.tree)).get("fit")

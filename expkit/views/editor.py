@@ -22,7 +22,7 @@ from ..control.launching import launch
 from ..control.run import Run
 from ..control.sweeping import sweep
 from ..store.disk import RunError
-from .controls import set_and_report
+from .controls import on_cluster, set_and_report
 from .draft import Draft, command_for
 from .filebar import FileBar
 from .form import Form
@@ -143,9 +143,13 @@ class ConfigEditor(ipywidgets.VBox):  # type: ignore[misc]
 
     def _on_fork(self) -> None:
         assert self.run
-        self._show(compare(self.run, self.run.fork(*self._words())))
+        self._show(compare(self.run, self.run.fork(*self._words(), slurm=on_cluster(self.run))))
 
     def _on_sweep(self) -> None:
+        if self._options.get("slurm") not in (None, False):
+            raise RunError(
+                "A sweep runs on this machine, so it does not go with `slurm`. Launch each config by itself."
+            )
         grid = {key: values for key, _, values in (word.partition("=") for word in shlex.split(self._grid.value))}
         options = {name: value for name, value in self._options.items() if name in ("nproc", "name", "overrides")}
         self._show(sweep(self, self._fn, grid=grid, **options))

@@ -128,8 +128,9 @@ def log_tail(lines: list[str]) -> str:
     return f'<div class="ek-scroll ek-tail">{tag("pre", chr(10).join(brief(line)[:500] for line in lines))}</div>'
 
 # %% ../../nbs/views/04_panels.ipynb #988a77fe
-def runs_table(rows: list[Row], columns: list[str], limit: int = 200) -> str:
+def runs_table(rows: list[Row], columns: list[str]) -> str:
     """These columns of the first rows."""
+    limit = 200
     kinds = [f"ek-state ek-{row['status']}" * str(row["status"]).isalpha() for row in rows]
     cells = (
         [(shown_cell(row, c)[:200], kind * (c == "status")) for c in columns]

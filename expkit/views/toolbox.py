@@ -18,6 +18,7 @@ from ..control.exporting import export_script
 from ..control.run import Run
 from ..store.disk import RunError
 from ..store.folder import Folder
+from .controls import on_cluster
 from .live import Actions
 from .style import tag
 from .widgets import row, show, styled
@@ -65,7 +66,7 @@ class Toolbox:
         self.run, self.actions, self.board, self.frame = (
             run,
             Actions(),
-            Board(run.dir / "tensorboard"),
+            Board(Folder(run.dir).tensorboard),
             ipywidgets.HTML(),
         )
         texts = {"Tags, with commas between": "", "A note": "", "A folder": f"export/{run.name}"}
@@ -75,7 +76,7 @@ class Toolbox:
         work: dict[str, Callable[[], object]] = {
             "Save labels": self._label,
             "Export script": self._export,
-            "Reproduce": run.reproduce,
+            "Reproduce": self._reproduce,
             "Prune": lambda: self.actions.confirmed("prune", lambda: run.prune(dry_run=True), run.prune),
             "Delete run": lambda: self.actions.confirmed("rm", lambda: run.delete(dry_run=True), run.delete),
         }
@@ -95,6 +96,11 @@ class Toolbox:
     def _label(self) -> str:
         self.run.tags, self.run.note = [word.strip() for word in self.tags.value.split(",")], self.note.value
         return "Saved."
+
+    def _reproduce(self) -> object:
+        if on_cluster(self.run):
+            raise RunError("This would train on the kernel's machine. In a job, run `expkit reproduce` on this run.")
+        return self.run.reproduce()
 
     def _export(self) -> object:
         script, remarks = export_script(Folder(self.run.dir), Path(self.folder.value))

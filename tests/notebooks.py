@@ -1,14 +1,16 @@
 """nbdev's test runner, in a process of its own for each notebook.
 
 Given a folder, it shares state between notebooks and passes when it finds none. The processes fork from one that
-has imported torch, which would otherwise take most of the time.
+has imported torch and the other large libraries, which would otherwise take most of the time.
 """
 
 import multiprocessing
 import os
 
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["torch", "torch._dynamo", "nbdev.test", "IPython"])
+CONTEXT.set_forkserver_preload(
+    ["torch", "torch._dynamo", "nbdev.test", "IPython", "matplotlib.pyplot", "matplotlib_inline", "omegaconf", "pandas"]
+)
 
 
 def _test(path, root, scratch):

@@ -2,11 +2,21 @@
 
 from pathlib import Path
 
+import pytest
 from helpers import until
 from lab import open_lab
+from omegaconf import OmegaConf
 from playwright.sync_api import expect
 
 import expkit as ek
+
+
+@pytest.fixture
+def paced(configs):
+    """The digits config with a step that mostly waits, as one on a GPU does. That leaves the cores to the browser."""
+    Path("pace.py").write_text("import time\nclass Pace:\n    def on_step(self, *_): time.sleep(0.02)")
+    cfg = ek.load_config(configs / "digits.yaml", {"train": {"callbacks": [{"_target_": "pace.Pace"}]}})
+    OmegaConf.save(cfg, configs / "digits.yaml")
 
 
 def last_step_drawn(output):
@@ -15,7 +25,7 @@ def last_step_drawn(output):
     return lines.evaluate_all("paths => Math.max(...paths.map(path => +path.__data__.values.at(-1)?.x || 0))")
 
 
-def test_edit_launch_watch_and_stop(project, configs):
+def test_edit_launch_watch_and_stop(project, paced):
     cells = [
         "import expkit as ek\neditor = ek.ConfigEditor(ek.load_config('configs/digits.yaml'), nproc=2)\neditor",
         "import os, time\nprint('busy')\nwhile not os.path.exists('free'): time.sleep(0.05)",
@@ -63,7 +73,7 @@ def click_chart(output, fraction):
     chart.locator(".bar").nth(int(160 * fraction)).click()
 
 
-def test_steer_restart_the_kernel_fork_and_compare(project, configs):
+def test_steer_restart_the_kernel_fork_and_compare(project, paced):
     with open_lab(project, STEERING, size=(1200, 2600)) as lab:
         lab.run_cell(0)
         live = lab.run_cell(1).locator(".ek").first

@@ -1,8 +1,6 @@
 """The CUDA paths. These skip on a machine without a GPU."""
 
 import os
-import subprocess
-import sys
 
 import jobs
 import pytest
@@ -12,6 +10,7 @@ from live_kernel import Kernel
 from test_kernel import CELLS
 
 import expkit as ek
+from expkit.launcher.devices import count_gpus
 
 pytestmark = pytest.mark.gpu
 
@@ -23,8 +22,7 @@ def gpus(monkeypatch):
         monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
     else:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    look = [sys.executable, "-c", "import torch; print(torch.cuda.device_count())"]
-    if not torch.backends.cuda.is_built() or not (count := int(subprocess.check_output(look))):
+    if not (count := count_gpus()):
         pytest.skip("there is no CUDA device")
     return count
 

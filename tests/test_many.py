@@ -12,10 +12,11 @@ from helpers import assert_same_run, cli, is_alive, reach, status_of, until
 from jobs import config
 
 import expkit as ek
+from expkit.launcher.devices import count_cores
 from expkit.store.folder import Folder
 from expkit.store.status import read_status
 
-ALL_CORES = {"run": {"share": False, "threads": 1024, "devices": "cpu"}}
+ALL_CORES = {"run": {"share": False, "threads": count_cores(), "devices": "cpu"}}
 
 
 def gated(job):

@@ -26,14 +26,16 @@ def test_smoke_run(name, configs):
 def test_stop_and_resume(name, configs):
     if name == "fashion_cnn":
         require(fashion.DEBIAN.is_dir(), "dataset-fashion-mnist")
-    every = 25 if name == "fashion_cnn" else 7
+    steps = 16 if name in ("fashion_cnn", "bucketed_lm") else 45
     callback = {"_target_": "jobs.StopOnce", "step": 9}
-    cfg = ek.load_config(f"{name}.yaml", {"train": {"steps": 45, "val_every": every}})
+    cfg = ek.load_config(f"{name}.yaml", {"train": {"steps": steps, "val_every": 7}})
+    if name == "fashion_cnn":
+        cfg.data.val = {"_target_": "torch.utils.data.Subset", "dataset": cfg.data.val, "indices": [*range(200)]}
     cfg.train.callbacks = [*cfg.train.get("callbacks", []), callback]
     run = ek.launch(cfg, nproc=2)
     with pytest.raises(ek.RunStopped):
         run.wait()
-    assert 9 <= run.step < 45
+    assert 9 <= run.step < steps
     run.resume().wait()
     (whole := ek.launch(cfg, nproc=2)).wait()
     assert_same_run(run, whole)

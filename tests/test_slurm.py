@@ -126,6 +126,24 @@ def test_job_that_slurm_rejects_or_kills_shows_why(slurm):
         run.wait()
 
 
+def test_fork_and_script_are_submitted_and_a_stuck_job_is_cancelled(slurm):
+    (parent := ek.launch(config(), jobs.flat)).wait()
+    jobs.plant(12, "hold")
+    fork = parent.fork(step=5, slurm=True)
+    until(Path("holding").exists)
+    os.kill(status_of(fork).pid, signal.SIGSTOP)
+    fork.stop(force=True)
+    until(lambda: state_of(fork) == "CANCELLED")
+    assert fork.status == "stopped"
+    Path("faults/12").unlink()
+    fork.resume().wait()
+    assert_same_run(fork, parent)
+
+    Path("script.py").write_text("import os\nprint('in job', os.environ['SLURM_JOB_ID'])")
+    (script := ek.exec("script.py", slurm=True)).wait()
+    assert f"in job {script.slurm_job}" in script.logs(0)
+
+
 def test_train_joins_srun(slurm, configs):
     words = ["digits.yaml", "train.steps=8", "run.threads=1"]
     subprocess.run(["srun", "-n2", *EXPKIT, "train", *words], env=plain_environment(), check=True)

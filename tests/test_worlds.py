@@ -122,7 +122,8 @@ def test_mpirun_with_a_folder_and_a_failure(start):
     jobs.plant(5, "raise")
     assert start(*command).wait(200) != 0
     assert "Rank 1 raised RuntimeError: planted fault" in Path("output0").read_text()
-    assert start(*command, "--launcher", "mpi", "--local_rank", "0").wait(200) == 0
+    again = [*command[: command.index("train")], "resume", "d", "--launcher", "mpi", "--local_rank", "0"]
+    assert start(*again).wait(200) == 0
     assert_same_run(ek.open_run("d"), whole)
     assert not list(Path().glob(".rendezvous*"))
 

@@ -49,7 +49,7 @@ def metrics(rounds: int) -> None:
     EventWriter(Folder(run.dir), 0, 1).close()
     theirs = lambda: EventAccumulator(str(run.dir / "tensorboard"), {"scalars": 0}).Reload()  # noqa: E731
     turns = {"EventAccumulator": functools.partial(timed, theirs), "expkit": functools.partial(timed, run.metrics)}
-    report("Reading 1,000,000 scalars", interleaved(turns, 2), "expkit")
+    report("Reading 1,000,000 scalars", interleaved(turns, min(rounds, 3)), "expkit")
     for many in (run, run_with(10_000_000)):
         tracemalloc.start()
         count = many.metrics().size

@@ -1879,6 +1879,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                       'expkit.store.metrics.MetricWriter.write': ( 'store/metrics.html#metricwriter.write',
                                                                                    'expkit/store/metrics.py'),
                                       'expkit.store.metrics._by_name': ('store/metrics.html#_by_name', 'expkit/store/metrics.py'),
+                                      'expkit.store.metrics._joined': ('store/metrics.html#_joined', 'expkit/store/metrics.py'),
                                       'expkit.store.metrics.attempt_files': ('store/metrics.html#attempt_files', 'expkit/store/metrics.py'),
                                       'expkit.store.metrics.sync_metrics': ('store/metrics.html#sync_metrics', 'expkit/store/metrics.py')},
             'expkit.store.packing': { 'expkit.store.packing._key': ('store/packing.html#_key', 'expkit/store/packing.py'),

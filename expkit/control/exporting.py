@@ -35,11 +35,8 @@ class ExportWarning(UserWarning):
 
 def exported_config(journal: Journal) -> Tree:
     """The first step's config, with the later edits planned, and the ranks and threads that decide the rounding."""
-    tree, edits, first = (
-        journal.pinned(1),
-        [],
-        next(entry for entry in reversed(journal.attempts) if entry["step"] == 1),
-    )
+    tree, edits = journal.pinned(1), []
+    first = next(entry for entry in reversed(journal.attempts) if entry["step"] == 1)
     for step in sorted({edit.step for edit in journal.edits} - {1}):
         entries = [entry for entry in journal.entries if entry["step"] == step and entry.get("edits")]
         if words := overrides_between(journal.pinned(step - 1), journal.pinned(step)):

@@ -84,15 +84,13 @@ def load(source: Source, requests: Iterable[Request], *, pin: bool = False) -> I
     fetcher = Fetcher(source)
     if not source.num_workers:
         return map(fetcher.__getitem__, requests)
-    options = dict(source.worker_options)
+    options, make_pinnable = dict(source.worker_options), partial(to_device, device=torch.device("cpu"))
     options["worker_init_fn"] = partial(start_worker, options.get("worker_init_fn"))
     loader = DataLoader(
         fetcher,
         batch_size=None,
         sampler=requests,
-        collate_fn=partial(to_device, device=torch.device("cpu"))
-        if pin
-        else as_is,  # which makes them fit to be pinned
+        collate_fn=make_pinnable if pin else as_is,
         num_workers=source.num_workers,
         pin_memory=pin,
         generator=torch.Generator(),  # or it would draw from the global one

@@ -9,7 +9,6 @@ __all__ = ['NO_LOOP', 'Watcher']
 import weakref
 from typing import Any
 
-import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 

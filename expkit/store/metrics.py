@@ -86,7 +86,7 @@ class MetricTail:
                         return self.read()
                     found[name] = [old[~np.isin(old["step"], points["step"])] for old in found.get(name, [])]
                 found.setdefault(name, []).append(points)
-        return afresh, {name: np.concatenate(parts) for name, parts in found.items()}
+        return afresh, _joined(found)
 
     def _read_attempt(self, attempt: dict[str, Any], end: float) -> dict[str, Rows]:
         found: dict[str, list[Rows]] = {}
@@ -97,19 +97,26 @@ class MetricTail:
                 continue
             rows = np.fromfile(path, RECORD, count, offset=offset)
             self.offsets[path] = offset + rows.nbytes
-            for name, points in _by_name(rows[rows["step"] < end], path, attempt["time"]).items():
+            rows = rows if end == np.inf else rows[rows["step"] < end]
+            for name, points in _by_name(rows, path, attempt["time"]).items():
                 found.setdefault(name, []).append(points)
-        return {name: np.concatenate(parts) for name, parts in found.items()}
+        return _joined(found)
 
 # %% ../../nbs/store/09_metrics.ipynb #0b9da893
+def _joined(found: dict[str, list[Rows]]) -> dict[str, Rows]:
+    return {name: parts[0] if len(parts) == 1 else np.concatenate(parts) for name, parts in found.items()}
+
+
 def _by_name(rows: Rows, path: Path, began: float) -> dict[str, Rows]:
-    order = np.argsort(rows["name"], kind="stable")
+    narrow = np.min_scalar_type(rows["name"].max(initial=0))  # NumPy sorts 8 and 16 bits in linear time
+    order = np.argsort(rows["name"].astype(narrow), kind="stable")
     ids, found = rows["name"][order], {}
     for entry in read_records(path.with_suffix(".names")):
         start, stop = np.searchsorted(ids, np.array([entry["id"], entry["id"] + 1], ids.dtype))
         if stop > start:
-            mine, points = rows[order[start:stop]], np.empty(stop - start, POINT)
-            points["step"], points["value"], points["time"] = mine["step"], mine["value"], mine["time"]
+            points = np.empty(stop - start, POINT)
+            for field in ("step", "value", "time"):
+                points[field] = rows[field][order[start:stop]]
             points["time"] += began
             found[entry["name"]] = points
     return found

@@ -85,10 +85,10 @@ def live_view(rounds: int) -> None:
 
             def unwatched(view: Any = view, contender: Any = contender) -> float:
                 with view.lock:
-                    return float(contender.turn(1))
+                    return float(contender.turn(0.5))
 
             view.listeners = [watch]
-            turns = interleaved({"without": unwatched, "with": functools.partial(contender.turn, 1)}, 3 * rounds)
+            turns = interleaved({"without": unwatched, "with": functools.partial(contender.turn, 0.5)}, 15 * rounds)
             contender.signal(signal.SIGCONT)
             time.sleep(1)
             delays.clear(), sizes.clear()

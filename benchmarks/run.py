@@ -7,7 +7,7 @@ import platform
 import tempfile
 from pathlib import Path
 
-PARTS = ("steps", "launches", "state", "metrics", "view", "commands")
+PARTS = ("steps", "anatomy", "launches", "state", "metrics", "view", "commands")
 
 
 def main() -> None:
@@ -21,6 +21,7 @@ def main() -> None:
     os.environ.update(OMP_NUM_THREADS="1", EXPKIT_WARM_START="1", CUDA_VISIBLE_DEVICES="", ACCELERATE_USE_CPU="1")
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package has its bytecode
 
+    import anatomy
     import launches
     import reading
     import state
@@ -31,6 +32,7 @@ def main() -> None:
     print(f"{os.cpu_count()} cores, Python {platform.python_version()}, {versions}. Medians, with quartiles.")
     compared = {"steps": steps.measure, "launches": launches.measure, "state": state.measure}
     alone = {"metrics": reading.metrics, "view": reading.live_view, "commands": reading.commands}
+    alone["anatomy"] = anatomy.measure
     for part in args.parts or PARTS:
         with tempfile.TemporaryDirectory(prefix="expkit-bench-", ignore_cleanup_errors=True) as folder:
             os.chdir(folder)

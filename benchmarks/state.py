@@ -51,8 +51,9 @@ def saving(job: Any) -> dict[str, Any]:
             times.append(timed(step))
         return max(times) - usual, sum(times) - usual * len(times)
 
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # the buffers are made after the first step
     cost(lambda: None)
-    before, first = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, cost(job.save)
+    first = cost(job.save)
     cost(job.save)
     extra = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1000
     saves = {"expkit": job.save, "torch.save": lambda: torch.save(big.state_dict(), "plain.pt")}

@@ -2,7 +2,8 @@
 
 All contenders train at once, but only one is ever awake: the others are held by SIGSTOP, supervisors included. So they
 take turns of a quarter second, with no start-up between, and each pays for its own background work.
-A second hand loop shows what the method cannot tell apart.
+A second hand loop shows what the method cannot tell apart. Two processes with the same code can differ by several
+percent for as long as they live, so the turns are spread over several starts.
 """
 
 import contextlib
@@ -22,12 +23,12 @@ import expkit as ek
 from expkit.store.folder import Folder
 from expkit.store.status import read_status
 
-OURS, PEERS = ("own", "fit"), ("fabric", "accelerate", "trainer")
+OURS, PEERS, STARTS = ("own", "fit"), ("fabric", "accelerate", "trainer"), 5
 
 
 class Contender:
     def __init__(self, name: str, workload: str, ranks: int) -> None:
-        path = str(Path(f"{name}-{workload}-{ranks}.counter").resolve())
+        path = str(Path(f"{name}-{time.time_ns()}.counter").resolve())
         self.counter, self.run = np.memmap(path, np.int64, "w+", shape=ranks), None
         if name in OURS:
             self.run = ek.launch(job_config(name, workload, counter=path), nproc=ranks)
@@ -79,9 +80,18 @@ def training(names: list[str], workload: str, ranks: int) -> Iterator[dict[str, 
             contender.signal(signal.SIGKILL)
 
 
+def compare(names: list[str], workload: str, ranks: int, rounds: int, starts: int) -> None:
+    seconds: dict[str, list[float]] = {name: [] for name in names}
+    for _ in range(starts):
+        with training(names, workload, ranks) as started:
+            for name, found in interleaved({name: each.turn for name, each in started.items()}, rounds).items():
+                seconds[name] += found
+    report(f"Step: {workload}, {ranks} rank{'s' * (ranks > 1)}", seconds, "hand")
+
+
 def measure(rounds: int, peers: bool) -> None:
     for ranks in (1, 2):
         for workload in ("tensors", "dataset", "cnn"):
-            with training(["hand", "hand again", *OURS, *PEERS * peers], workload, ranks) as started:
-                turns = {name: contender.turn for name, contender in started.items()}
-                report(f"Step: {workload}, {ranks} rank{'s' * (ranks > 1)}", interleaved(turns, 4 * rounds), "hand")
+            compare(["hand", "hand again", *OURS], workload, ranks, 2 * rounds, STARTS)
+            if peers:  # they are slow to start, and far enough off
+                compare(["hand", *PEERS], workload, ranks, 3 * rounds, 1)

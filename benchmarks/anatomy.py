@@ -7,14 +7,13 @@ duties left out at a time. Turns this short resolve about one percent, which sep
 import contextlib
 import functools
 import itertools
-import time
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
 import contenders
 import torch
-from common import interleaved, report
+from common import interleaved, report, timed
 from torch.optim.optimizer import _global_optimizer_pre_hooks
 
 import expkit as ek
@@ -48,16 +47,18 @@ def by_turns(job: Any) -> dict[str, list[float]]:
     ours = iter(job.batches(data, batch_size=contenders.BATCH, steps=contenders.ENDLESS))
     theirs = itertools.chain.from_iterable(itertools.repeat(contenders.loader(data, 1)))
 
-    def turn(batches: Iterator[Any], duties: tuple[str, ...], steps: int = 10) -> float:
+    def train(batches: Iterator[Any], steps: int) -> None:
+        for x, y in itertools.islice(batches, steps):
+            loss = torch.nn.functional.cross_entropy(model(x), y)
+            opt.zero_grad()
+            loss.backward()
+            opt.step()
+            job.log(loss=loss)
+
+    def turn(batches: Iterator[Any], duties: tuple[str, ...]) -> float:
         with without(job, duties):
-            began = time.perf_counter()
-            for x, y in itertools.islice(batches, steps):
-                loss = torch.nn.functional.cross_entropy(model(x), y)
-                opt.zero_grad()
-                loss.backward()
-                opt.step()
-                job.log(loss=loss)
-            return (time.perf_counter() - began) / steps
+            train(batches, 2)  # so that no turn pays for the change from the one before
+            return timed(lambda: train(batches, 10)) / 10
 
     ways = {"hand": (theirs, DUTIES), "own": (ours, ())}
     ways |= {f"own, without {duty}": (ours, (duty,)) for duty in DUTIES} | {"own, without all four": (ours, DUTIES)}

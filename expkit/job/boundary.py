@@ -95,7 +95,7 @@ class Timetable:
         position, every, due = self.rank.position, self.every, []
         if position.step in self.marks:
             due.append({"action": "stop" if position.step == self.rank.retracing["until"] else "save"})
-        if every and is_due(every, self.previous, position):
+        if every and every.unit != "seconds" and is_due(every, self.previous, position):
             due.append({"action": "save"})
         self.previous.step, self.previous.progress = position.step, position.progress
         return due

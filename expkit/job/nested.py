@@ -78,8 +78,10 @@ def fingerprint(batch: Any, depth: int = 3) -> str:
 def collate(samples: list[Any]) -> Any:
     """torch's default, which here also takes dataclasses."""
     if type(first := samples[0]) is tuple and set(map(type, first)) == {torch.Tensor} and not get_worker_info():
-        with contextlib.suppress(RuntimeError, ValueError, TypeError):  # the usual case; torch explains what is wrong
-            return [torch.stack(column) for column in zip(*samples, strict=True)]
+        try:  # the usual case
+            return list(map(torch.stack, zip(*samples, strict=True)))
+        except (RuntimeError, ValueError, TypeError):
+            pass  # torch's own explains what is wrong
     if not dataclasses.is_dataclass(first):
         return default_collate(samples)
     batch: Any = copy.copy(samples[0])

@@ -27,9 +27,10 @@ def _draw_chart(axes: Any, curves: dict[str, Curve], look: Look) -> None:
             axes.plot(*trace.raw, alpha=0.25, **style)
         lines += axes.plot(*(trace.smooth or trace.raw), marker="." * (len(trace.raw[0]) < 40), **style)
         axes.plot(trace.bad, [0.98] * len(trace.bad), "x", color="red", markersize=4, transform=across)
-    for x, text in edit_marks(traces).items():
+    for i, (x, text) in enumerate(edit_marks(traces).items()):
         axes.axvline(x, color="gray", linestyle="--", linewidth=0.8)
-        axes.text(x, 0.02, f" {text[:20]}", color="gray", fontsize=7, transform=across, parse_math=False)
+        height = 0.02 + 0.05 * (i % 3)  # so that neighbours do not run into each other
+        axes.text(x, height, f" {text[:20]}", color="gray", fontsize=7, transform=across, parse_math=False)
     axes.legend(lines, [label.replace("$", r"\$") for label in curves], fontsize=7, loc="best", framealpha=0.6)
     axes.set(xlabel="seconds" if look.by_time else "step", yscale="log" if look.log else "linear")
     axes.set_title(traces[0].curve.name * (traces[0].curve.name not in curves), fontsize=9, parse_math=False)

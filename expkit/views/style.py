@@ -35,6 +35,7 @@ STYLE = """<style>
 .ek-wrap { flex-flow: row wrap !important; align-items: center; }
 .ek .widget-button { width: auto; flex: none; }
 .ek pre { font-size: 12px; line-height: 1.4; margin: 0; padding: 6px 8px; white-space: pre-wrap;
+  word-break: normal; overflow-wrap: anywhere;
   color: inherit; background: var(--jp-layout-color2); background: var(--jp-cell-editor-background); }
 .ek-command { user-select: all; margin: 8px 0 !important; }
 .ek-scroll { max-height: 210px; overflow: auto; }
@@ -71,6 +72,7 @@ STYLE = """<style>
 .ek-note { border-color: var(--jp-warn-color1); }
 .ek table { border-collapse: collapse; font-variant-numeric: tabular-nums; }
 .ek td, .ek th { padding: 1px 20px 1px 0; text-align: left; white-space: nowrap; }
+.ek td + td[class^=ek-run] { white-space: normal; overflow-wrap: normal; }
 .ek th { font-weight: 400; color: var(--jp-ui-font-color2); }
 .ek-best { font-weight: 600; }
 .ek-chart { flex: 1 1 380px !important; min-width: 260px; max-width: 550px; }

@@ -1,5 +1,6 @@
 """Failures explain themselves and leave no process; signals act at one agreed step."""
 
+import contextlib
 import os
 import shutil
 import signal
@@ -9,6 +10,7 @@ import time
 from pathlib import Path
 
 import jobs
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -18,9 +20,16 @@ from jobs import plant
 import expkit as ek
 
 
+def is_resource_tracker(pid):
+    with contextlib.suppress(psutil.Error):
+        return "multiprocessing.resource_tracker" in " ".join(psutil.Process(pid).cmdline())
+
+
 def assert_all_gone(pids):
-    assert not [pid for pid in pids[1:] if is_alive(pid)]
-    until(lambda: not is_alive(pids[0]))
+    """The supervisor ends after it has written the status, and so does the helper that `spawn` gives it."""
+    left = [pid for pid in pids[1:] if not is_resource_tracker(pid) and is_alive(pid)]
+    assert not left
+    until(lambda: not any(map(is_alive, pids)))
 
 
 @pytest.mark.parametrize(

@@ -21,8 +21,9 @@ import expkit as ek
 
 
 def is_resource_tracker(pid):
+    """One that is just exiting has no command line any more."""
     with contextlib.suppress(psutil.Error):
-        return "multiprocessing.resource_tracker" in " ".join(psutil.Process(pid).cmdline())
+        return not (words := " ".join(psutil.Process(pid).cmdline())) or "multiprocessing.resource_tracker" in words
 
 
 def assert_all_gone(pids):

@@ -13,6 +13,7 @@ import psutil
 import pytest
 from cluster import free_ports
 from helpers import EXPKIT, assert_same_run, cli, is_alive, plain_environment, require_program, status_of, until
+from hosts import two_hosts
 from jobs import config
 from omegaconf import OmegaConf
 
@@ -111,6 +112,39 @@ def test_two_torchrun_nodes_go_on_after_one_is_killed(start):
     third = node(0)
     assert (first.wait(200), third.wait(60)) == (0, 0)
     assert ek.runs() == [run] and "place 1 0 1" in run.logs(1)
+    assert_same_run(run, whole)
+
+
+def test_run_on_two_hosts_fails_when_their_cable_is_cut_and_goes_on_exactly(start):
+    write_config("flat")
+    whole = reference()
+    # Only the waits for a silent host are shorter than a user's.
+    Path("impatient.py").write_text(
+        "import expkit.store.status\nexpkit.store.status.SILENCE = 12\nfrom expkit.cli.main import main\nmain()"
+    )
+
+    def tasks(hosts, *command):  # as srun starts them in containers: with no address, and no parent in sight
+        job = {"SLURM_JOB_ID": "7", "SLURM_STEP_NUM_TASKS": "2", "SLURM_LOCALID": "0"}
+        return [start(*host.enter, *command, **job, SLURM_PROCID=str(rank)) for rank, host in enumerate(hosts)]
+
+    with two_hosts() as (first, second):
+        jobs.plant(3, "await")
+        hold = jobs.plant(8, "hold")
+        processes = tasks([first, second], sys.executable, "impatient.py", "train", "c.yaml", "--dir", "d")
+        until(Path("holding").exists)
+        jobs.after(3, (run := ek.open_run("d")).save)
+        assert (run.status, status_of(run).host) == ("running", "node0")
+        until(Path("holding").exists)
+        second.plug("down")
+        assert [process.wait(120) for process in processes] == [1, 1]
+        until(lambda: second.is_idle)
+        assert status_of(run).failure["summary"].startswith("Rank 1 vanished")
+        assert "Rank 1 has lost rank 0" in Path("output1").read_text()
+
+        second.plug("up")
+        hold.unlink()
+        assert [process.wait(120) for process in tasks([second, first], *EXPKIT, "resume", "d")] == [0, 0]
+    assert status_of(run).host == "node1" and "place 1 0 1" in run.logs(1)
     assert_same_run(run, whole)
 
 

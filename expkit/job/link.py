@@ -59,7 +59,9 @@ class Link:
 
     def report(self, error: BaseException) -> None:
         """Report an error. One that may be a mere echo of another rank's trouble is marked as such."""
-        summary = " ".join([f"{type(error).__name__}: {error}".strip(": "), *getattr(error, "__notes__", ())[:1]])
+        summary = f"{type(error).__name__}: {error}".strip(": ")
+        if notes := getattr(error, "__notes__", None):
+            summary = f"{summary.removesuffix('.')}. {notes[0]}"
         echo = isinstance(error, OutOfStep) or bool(isinstance(error, RuntimeError) and _ECHO.search(str(error)))
         trace = "".join(traceback.format_exception(error))
         self.send("error", summary=summary, traceback=trace, echo=echo)

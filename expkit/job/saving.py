@@ -148,7 +148,8 @@ def write_snapshot(rank: Rank, snapshot: Snapshot, tickets: list[str]) -> None:
         if staged:
             shutil.rmtree(staged, ignore_errors=True)
         rank.link.send("written", number=number)
-        rank.fail(RunError(f"Could not write the checkpoint of step {step}: {error}. Earlier ones are kept."))
+        why = str(error).removesuffix(".")
+        rank.fail(RunError(f"Could not write the checkpoint of step {step}: {why}. Earlier ones are kept."))
 
 # %% ../../nbs/job/23_saving.ipynb #310ccdfd
 class Saver:

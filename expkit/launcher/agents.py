@@ -8,8 +8,10 @@ __all__ = ['start_rank', 'Agent', 'serve']
 # %% ../../nbs/launcher/29_agents.ipynb #926cee2e
 import collections
 import dataclasses
+import os
 import socket
 import sys
+import threading
 import time
 from typing import Any
 
@@ -53,13 +55,13 @@ class Agent:
         self.world, self.line, self.signals = world, line, signals
         self.ranks: Ranks | None = None
         self.locks: list[int] = []
-        self.serial, self.reported, self.ordered, self.failed = 0, 0.0, time.monotonic(), False
+        self.serial, self.reported, self.silence, self.failed = 0, 0.0, 0, False
         self.exit_code: int | None = None
 
     def pump(self, timeout: float) -> None:
         """Carry out the orders that have come, and report what the rank says within `timeout`."""
         for order in self.line.receive(self.world.rank):
-            self.ordered = time.monotonic()
+            self.silence = 0
             self._obey(order)
         if self.ranks:
             self._report(self.ranks, timeout)
@@ -111,17 +113,29 @@ class Agent:
         return bool(heard)
 
 # %% ../../nbs/launcher/29_agents.ipynb #8573e404
+def _say_lost(agent: Agent, why: str) -> None:
+    print(f"Rank {agent.world.rank} has lost rank 0: {why}", file=sys.stderr, flush=True)
+
+
+def _keep_watch(agent: Agent, over: threading.Event) -> None:
+    while not over.wait(1):
+        agent.silence += 1
+        if agent.ranks and agent.silence > (10 if agent.failed else 2 * SILENCE):
+            _say_lost(agent, f"it has been silent for {agent.silence} s.")
+            os._exit(1)  # the reaper ends the rank
+
+
 def serve(agent: Agent) -> int:
     """The life of every process but rank 0's. Returns its exit code."""
+    threading.Thread(target=_keep_watch, args=(agent, over := threading.Event()), daemon=True).start()
     try:
         while agent.exit_code is None:
             agent.pump(0.02)
-            if agent.ranks and time.monotonic() - agent.ordered > (10 if agent.failed else 2 * SILENCE):
-                raise dist.DistError("it has gone silent")
         return agent.exit_code
     except dist.DistError as error:
-        print(f"Rank {agent.world.rank} has lost rank 0: {str(error).splitlines()[0]}", file=sys.stderr)
+        _say_lost(agent, str(error).splitlines()[0])
         return agent.exit_code or 1
     finally:
+        over.set()
         if agent.ranks:
             agent.ranks.kill()

@@ -37,7 +37,11 @@ class Line:
         self.store.queue_push(f"{self.session}/to/{to}", json.dumps(message))
 
     def receive(self, name: int | str) -> Iterator[dict[str, Any]]:
-        for _ in range(self.store.queue_len(queue := f"{self.session}/to/{name}")):
+        """What has arrived, up to a number that leaves time for other work."""
+        for _ in range(1000):
+            # `queue_len` would hold the GIL while it waits, and so stop the thread that notices a cut network.
+            if not self.store.check([queue := f"{self.session}/to/{name}"]):
+                return
             yield json.loads(self.store.queue_pop(queue))
 
 # %% ../../nbs/launcher/28_rendezvous.ipynb #cb16b911

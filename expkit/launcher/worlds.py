@@ -80,9 +80,10 @@ def _read(launcher: str, env: Mapping[str, str], local_rank: int | None, command
         wanted = " and ".join(names[0] for names in _VARIABLES[launcher][:2])
         raise RunError(f"This process was not started by {launcher}: {wanted} do not give it a rank.")
     on_node = len(env["SLURM_GTIDS"].split(",")) if launcher == "srun" and "SLURM_GTIDS" in env else None
-    parent, elastic = psutil.Process(os.getppid()), launcher == "torchrun"
+    elastic = launcher == "torchrun"
     origins = {_digest(command, job): requeued(env)} if (job := env.get("SLURM_JOB_ID")) else {}
-    if elastic and "TORCHELASTIC_RUN_ID" in env:
+    # A container's first process has no parent that it can see.
+    if elastic and "TORCHELASTIC_RUN_ID" in env and (parent := psutil.Process().parent()):
         origins[_digest(command, socket.gethostname(), parent.pid, parent.create_time())] = True
     return World(
         launcher=launcher,

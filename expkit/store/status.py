@@ -150,4 +150,7 @@ def claim(folder: Folder) -> int:
             if not _beats_elsewhere(status):
                 return descriptor
         os.close(descriptor)
-        raise RunError(f"{folder.path} is already running on {status.host or 'this host'}. Stop it first, or watch it.")
+        refusal = f"{folder.path} is already running on {status.host or 'this host'}. Stop it first, or watch it."
+        if _beats_elsewhere(status) and (silent := time.time() - status.time) > 2:
+            refusal += f" It has been silent for {silent:.0f} s. If that host is gone, try again after {SILENCE:.0f} s."
+        raise RunError(refusal)

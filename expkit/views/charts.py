@@ -103,7 +103,7 @@ class Chart:
         style = {"tick_style": {"font-size": 11}, "grid_lines": "solid"}
         self.axes = [
             bqplot.Axis(scale=self.scales["x"], tick_format=",~f", **style),
-            bqplot.Axis(scale=self.scales["y"], orientation="vertical", tick_format=".5~g", **style),
+            bqplot.Axis(scale=self.scales["y"], side="left", tick_format=".5~g", **style),
         ]
         margin = {"top": 6, "bottom": 24, "left": 56, "right": 20}
         self.figure = bqplot.Figure(axes=self.axes, fig_margin=margin, layout={"height": "200px", "width": "auto"})

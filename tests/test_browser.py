@@ -88,6 +88,7 @@ def test_steer_restart_the_kernel_fork_and_compare(project, paced):
         assert edit.new == 1e-2 and run.logs(0).count("Starting at step") == 1
 
         lab.restart_kernel()
+        until(lambda: "ek.open_run" in live.evaluate("view => getComputedStyle(view, '::before').content"))
         lab.run_cell(0)
         live = lab.run_cell(2).locator(".ek").first
         expect(live).to_contain_text("Resources")
@@ -165,6 +166,8 @@ def test_failure_is_shown_as_text_and_a_saved_notebook_keeps_a_still_view(projec
         expect(live.locator("img")).to_have_count(1)
         expect(still).to_contain_text("failed")
         expect(still).to_be_hidden()
+        lab.page.set_viewport_size({"width": 560, "height": 1600})
+        until(lambda: (box := live.locator(".bqplot").first.bounding_box())["x"] + box["width"] < 560)
 
         lab.command("docmanager:save")
         until(lambda: "image/png" in Path("test.ipynb").read_text())

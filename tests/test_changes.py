@@ -129,9 +129,28 @@ def test_misfit_is_refused_and_changes_nothing(override, named):
 def test_finished_run_needs_more_steps():
     (run := ek.launch(config("steps=3"), jobs.flat)).wait()
     for overrides in ((), ("lr=0.5",), ("steps=2",)):
-        with pytest.raises(ek.RunError, match="more steps"):
+        with pytest.raises(ek.RunError, match=r"give it more steps\."):
             run.resume(*overrides)
     assert run.wait() == 3 and run.config.lr == 0.01
+    assert run.notes == ["A resume was refused: The run would end at step 3. To go on, give it more steps."]
+    assert "Traceback" not in run.logs()
+
+
+def test_function_of_the_launching_script_changes_through_the_entry_alone():
+    script = """import expkit as ek
+def train(job):
+    for _ in job.batches(range(8), batch_size=2, steps=job.cfg.steps):
+        job.log(version={})
+if __name__ == "__main__":
+    ek.launch(dict(steps=1), train, dir="r").wait()
+"""
+    Path("mine.py").write_text(script.format(1))
+    subprocess.run([sys.executable, "mine.py"], env=plain_environment(), check=True)
+    Path("mine.py").write_text(script.format(2))
+    with pytest.warns(UserWarning, match=r"`run.entry=mine.py:train`"):
+        (run := ek.open_run("r")).resume("steps=2", code="current").wait()
+    run.resume("steps=3", "run.entry=mine.py:train").wait()
+    assert list(run.metrics()["version"]) == [1, 1, 2]
 
 
 def test_new_function():

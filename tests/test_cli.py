@@ -5,6 +5,7 @@ import pty
 import re
 import signal
 import subprocess
+import sys
 from pathlib import Path
 
 import jobs
@@ -36,6 +37,7 @@ def test_train_piped_then_ls_logs_watch_and_resume():
     assert re.search(rf"{run.name} +finished +3/3", cli("ls").stdout)
     assert "rank0" not in (logs := cli("logs", run.name, "--rank", "1").stdout) and "rank1 INFO" in logs
     assert "finished at step 3" in cli("watch", run.dir).stdout
+    subprocess.run([*EXPKIT, "watch", run.dir], env=plain_environment(PYTHONIOENCODING="ascii"), check=True)
     assert "finished at step 5" in cli("resume", "c", "--steps=5").stdout
 
 
@@ -53,11 +55,17 @@ def test_failure_gives_the_first_cause_and_an_exit_code():
         (["train", "c.yaml", "run.devices=cuda"], "run.devices=cpu"),
         (["train", "c.yaml", "run.entry=gone.py:train"], "no file gone.py"),
         (["train", "c.yaml", "--resume"], "--dir"),
+        (["train", "c.yaml", "--dir", ""], "--dir is empty"),
+        (["train", "c.yaml", "run.entry=short.py:trian"], "Did you mean `train`"),
+        (["sweep", "c.yaml", "--grid", "lr=1", "--grid", "lr=2"], "given twice"),
+        (["ls", "--where", "status=finshed"], "no status `finshed`"),
+        (["export", "weights", "c", ".", "--force"], "is a folder"),
         (["stop", "nothing"], "neither a run's folder"),
     ],
 )
 def test_mistakes_get_one_message(words, message):
     Path("tabs.yaml").write_text("a:\n\tb: 1")
+    Path("short.py").write_text(SCRIPT)
     done = cli(*words, check=False)
     assert done.returncode and message in done.stderr and "Traceback" not in done.stderr and not ek.runs()
 
@@ -123,6 +131,15 @@ def test_requeued_command_undoes_no_edit():
 def test_debug_stops_at_a_breakpoint_in_this_process():
     done = cli("train", "c.yaml", "steps=1", "pause=true", "--debug", input="p job.world_size, job.step + 41\nc\n")
     assert "(1, 42)" in done.stdout and ek.runs()[0].status == "finished" and len(ek.runs()[0].metrics()) == 1
+
+
+def test_debug_finds_the_modules_of_the_working_folder():
+    Path("beside.py").write_text(SCRIPT)
+    program = Path(sys.executable).with_name("expkit")  # unlike `python -m`, it does not start with them on its path
+    subprocess.run(
+        [program, "train", "c.yaml", "run.entry=beside:train", "--debug"], env=plain_environment(), check=True
+    )
+    assert ek.runs()[0].step == 4
 
 
 def test_debug_offers_a_post_mortem():

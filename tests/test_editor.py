@@ -53,6 +53,16 @@ def test_errors_block_every_way_of_launching(configs):
     assert not find(editor, "Launch").disabled and editor.value == ek.load_config("digits.yaml")
 
 
+def test_launch_and_sweep_use_the_function_and_options_of_the_editor():
+    def tell(job):
+        return [job.world_size, job.cfg.n]
+
+    editor = ek.ConfigEditor({"n": 1, "other": 0}, tell, nproc=2, overrides=["n=5"])
+    assert ek.launch(editor).wait() == [2, 5]
+    assert ek.launch(editor, nproc=1, overrides=["n=7"]).wait() == [1, 7]
+    assert [run.wait() for run in ek.sweep(editor, grid={"other": [1]}).wait()] == [[2, 5]]
+
+
 def test_unset_options_come_from_the_schema_and_on_request_from_the_target():
     Path("shy.py").write_text('def make(size: int = 3, mode: bool = False):\n    """Args:\n        size: How big."""')
     editor = ek.ConfigEditor({"thing": {"_target_": "shy.make"}})

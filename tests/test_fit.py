@@ -17,6 +17,7 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
 import expkit as ek
+from expkit.control.evaluating import evaluate_checkpoint
 from expkit.examples.language import CharModel, NextToken, pad
 from expkit.store.folder import Folder
 from expkit.store.media import list_media
@@ -539,6 +540,24 @@ def test_skip_never_drops_what_moves():
     run = fitted(layer, model=lambda: net(norm=True))
     assert set(net(norm=True).state_dict()) - set(run.last.load()["model"]) == {"1.weight", "1.bias"}
     assert "They are saved" in run.notes[0]
+
+
+def test_skipped_weights_that_have_changed_at_their_source_are_noticed():
+    torch.save(net().state_dict(), "first.pt")
+    layer = {"train": {"freeze": ["0"], "init": {"path": "first.pt"}}, "run": {"checkpoint": {"skip": ["model.0.*"]}}}
+    run = fitted(layer, nproc=1, val_data=DATA)
+    run.resume("train.steps=9").wait()
+    assert not run.notes
+    torch.save({key: value + 1 for key, value in net().state_dict().items()}, "first.pt")
+    with pytest.warns(UserWarning, match="Frozen parameters differ"):
+        evaluate_checkpoint(run, run.last)
+    run.resume("train.steps=10").wait()
+    assert ["Frozen parameters differ" in note for note in run.notes] == [True]
+
+
+def test_top_level_rate_is_named_unless_something_reads_it():
+    run = fitted({"lr": 1.0, "steps": 3, "train": {"steps": "${steps}"}}, nproc=1)
+    assert run.notes == ["Nothing has read `lr`. `ek.fit` takes that setting from `optim.lr`."]
 
 
 def test_shortest_length_counts():

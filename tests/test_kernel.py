@@ -102,6 +102,35 @@ print(run.last.load_into(Net(3))[0].out_features)
     assert printed == "3\n"
 
 
+def test_names_from_before_a_reload_are_taken_from_disk_too(kernel):
+    source = """import torch
+class Thing:
+    def value(self): return {0}
+@torch.no_grad()
+def decorated(): return {0}
+def plain(): return {0}
+"""
+    Path("reloaded.py").write_text(source.format(1))
+    kernel.run("import importlib, reloaded; from reloaded import Thing, decorated, plain; thing = Thing()")
+    Path("reloaded.py").write_text(source.format(22))
+    printed = kernel.run("""
+import functools
+importlib.reload(reloaded)
+negated = functools.wraps(plain)(lambda: -plain())  # has its name, and is not it
+print(ek.launch({}, lambda job: [Thing().value(), thing.value(), decorated(), plain(), negated()]).wait())
+""")
+    assert printed == "[22, 22, 22, 22, -22]\n"
+
+
+def test_resume_of_a_failed_run_warns_that_a_mended_cell_needs_fn(kernel):
+    attempt = "with contextlib.suppress(ek.RunFailed): print({}.wait())"
+    kernel.run("import contextlib\ndef divide(job): return 1 / 0\n" + attempt.format("(run := ek.launch({}, divide))"))
+    assert kernel.run(attempt.format("run.resume()")) == ""
+    kernel.run("def divide(job): return 1 / 2")
+    assert "pass `fn=divide`" in kernel.run(attempt.format("run.resume()"))
+    assert kernel.run(attempt.format("run.resume(fn=divide)")) == "0.5\n"
+
+
 def test_module_beside_the_notebook_is_taken_as_it_is_on_disk(kernel):
     Path("beside.py").write_text("def value(): return 1")
     kernel.run("import beside; from beside import value")

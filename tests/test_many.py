@@ -161,7 +161,7 @@ def test_prune_and_rm():
     assert "stays" in cli("rm", "mine").stdout and [c.step for c in run.checkpoints] == [3] and run.last.load()
     run.last.unpin()
     assert run.delete(dry_run=True).size > 0 and run.status == "finished"
-    run.delete()
+    assert run.dir not in (freed := run.delete()).paths and "thesis.tex" in freed.remark
     assert os.listdir("mine") == ["thesis.tex"] and live.status == "running"
 
 

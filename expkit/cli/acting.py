@@ -50,6 +50,7 @@ def validate(run: RunName) -> None:
 def script(run: RunName, folder: Annotated[Path, typer.Argument(help="Where to write.")]) -> None:
     """Write a train.py and a config.yaml that repeat a run without its notebook."""
     print(f"Wrote {open_run(run).export_script(folder)}")
+    print("Data files are not copied. Relative paths find them if you start the script where the run was started.")
 
 
 def save(run: RunName) -> None:
@@ -85,6 +86,8 @@ def weights(
     """Write a checkpoint's model as safetensors."""
     from expkit.train.weights import export_weights
 
+    if out.is_dir():
+        raise RunError(f"{out.resolve()} is a folder. Name a file, such as {out / 'model.safetensors'}.")
     if out.exists() and not force:
         raise RunError(f"{out} exists. `--force` replaces it.")
     chosen = _locate(run, checkpoint)[1]

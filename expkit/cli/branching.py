@@ -62,6 +62,9 @@ def reproduce(
 def _axes(words: list[str] | None) -> dict[str, str]:
     for word in (word for word in words or () if "=" not in word):
         raise typer.BadParameter(f"`{word}` has no values. Write `key=a,b,c`.")
+    keys = [word.partition("=")[0] for word in words or ()]
+    for key in (key for key in keys if keys.count(key) > 1):
+        raise typer.BadParameter(f"`{key}` is given twice. Write all its values at once: `{key}=a,b`.")
     return dict(word.split("=", 1) for word in words or ())
 
 

@@ -6,6 +6,8 @@
 __all__ = ['make_app', 'main', 'run_script']
 
 # %% ../../nbs/cli/10_main.ipynb #a57b2fe3
+import io
+import itertools
 import re
 import sys
 import warnings
@@ -51,6 +53,10 @@ def main(arguments: list[str] | None = None) -> None:
     words = sys.argv[1:] if arguments is None else arguments
     if words and re.fullmatch(r"--local[-_]rank=\d+", words[0]):  # torch.distributed.launch puts it first
         words = [*words[1:], words[0]]
+    if words[:1] != ["exec"] and ("--dir=" in words or ("--dir", "") in itertools.pairwise(words)):
+        sys.exit("Error: --dir is empty. Name a folder, or leave it out.")  # as a path, it would read as `.`
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # not every terminal can show a curve's dots, or a tag
     try:
         make_app()(words, prog_name="expkit")
     except (ConfigError, RunError) as error:

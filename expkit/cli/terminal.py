@@ -22,11 +22,13 @@ def aligned(rows: list[list[str]]) -> str:
 
 def runs_table(rows: list[Row]) -> str:
     """The columns that any run has a value in, and up to six config keys."""
-    columns = ["name", "status", "step", "started", "best", "size", *config_columns(rows)[:6], "tags", "parent", "note"]
+    keys = config_columns(rows)
+    columns = ["name", "status", "step", "started", "best", "size", *keys[:6], "tags", "parent", "note"]
     cells = {column: [shown_cell(row, column) for row in rows] for column in columns}
     cells = {column: texts for column, texts in cells.items() if any(texts)}
     titles = [{"name": "RUN"}.get(column, column.upper() if column in rows[0] else column) for column in cells]
-    return aligned([titles, *map(list, zip(*cells.values(), strict=True))])
+    more = f"\nSix of the {len(keys)} keys that differ are shown. `expkit ls --json` has all." * (len(keys) > 6)
+    return aligned([titles, *map(list, zip(*cells.values(), strict=True))]) + more
 
 # %% ../../nbs/cli/00_terminal.ipynb #888920bf
 def sketch(points: dict[str, Any], name: str | None = None, height: int = 10) -> str:

@@ -14,6 +14,7 @@ import re
 import shlex
 import sys
 import traceback
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -165,8 +166,12 @@ def train(
     """Start a run, and follow it. Ctrl-C saves and stops."""
     files, overrides = split_words(words)
     nproc = nproc or next((int(word[10:]) for word in overrides if re.fullmatch(r"run\.nproc=\d+", word)), None)
-    if (resume and not dir) or (debug and (resume or detach)):
-        raise typer.BadParameter("--resume needs --dir, and --debug goes with neither --resume nor --detach.")
+    if resume and not dir:
+        raise typer.BadParameter("--resume needs --dir. To go on with a run by its name, use `expkit resume RUN`.")
+    if debug and (resume or detach):
+        raise typer.BadParameter("--debug starts a new run in this process, so it takes no --resume or --detach.")
+    if debug and nproc not in (None, 1):
+        warnings.warn(f"--debug runs one rank, not {nproc}.", stacklevel=1)
     goes_on = bool(resume and dir and Folder(dir).exists())
     if not files and not goes_on:
         raise typer.BadParameter("name at least one config file.")

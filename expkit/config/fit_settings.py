@@ -106,7 +106,7 @@ class DataSettings:
     num_workers: int = setting(0, "Loader processes per rank.", least=0)
     shuffle: bool = setting(True, "Draw a new order for each epoch.")
     sharded: bool | None = setting(None, "Whether each rank's data is its own part already; null finds out.")
-    drop_last: bool = setting(True, "Leave out an epoch's last batch if it is short.")
+    drop_last: bool = setting(True, "Leave out an epoch's last step if it lacks samples, or batches to accumulate.")
 
 # %% ../../nbs/config/08_fit_settings.ipynb #ee077f0d
 @dataclass(kw_only=True)

@@ -34,6 +34,8 @@ from .values import read_value, show_value
 # %% ../../nbs/config/13_overrides.ipynb #b304f893
 def _words(words: Iterable[str]) -> Iterator[tuple[str, str, str | None]]:
     """(sign, key, text) for each override. A flag that has no value has the text None."""
+    if isinstance(words, dict) and words:
+        raise ConfigError(f'Overrides are a list of words, such as `["{next(iter(words))}=..."]`, and not a dict.')
     queue = [words] if isinstance(words, str) else list(words)
     while queue:
         word = queue.pop(0)

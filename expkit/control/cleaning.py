@@ -20,7 +20,7 @@ from ..store.disk import RunError, size_under
 from ..store.folder import Folder
 from ..store.foreign import ScriptFile
 from ..store.publishing import recover, remove
-from ..store.space import delete_run, has_pins, set_aside, size_of_run
+from ..store.space import delete_run, files_of_run, has_pins, set_aside, size_of_run
 from ..store.status import LIVE, claim, read_status
 
 # %% ../../nbs/control/09_cleaning.ipynb #f377e468
@@ -76,7 +76,12 @@ def remove_run(run: RunRecord, *, dry_run: bool) -> Freed:
         if has_pins(folder):
             remark = f"{run.name} stays, with its pinned checkpoints. Unpin them to delete it all."
             return _free(folder, run.checkpoints, dry_run, remark)
-        freed = Freed([folder.path], size_of_run(folder), dry_run)
+        own = [path for path in files_of_run(folder) if path.exists()]
+        if others := {*folder.path.iterdir()} - {*own}:
+            remark = f"{folder.path} stays, since it holds other things, such as {min(others).name}."
+            freed = Freed(own, size_of_run(folder), dry_run, remark)
+        else:
+            freed = Freed([folder.path], size_of_run(folder), dry_run)
         if not dry_run:
             delete_run(folder)
         return freed

@@ -16,7 +16,7 @@ from ..config.tree import Tree
 from .listing import open_run
 from .overview import differing
 from .run import Run, show
-from .sweeping import open_sweep
+from .sweeping import Sweep, open_sweep
 from ..store.code import SavedCode
 from ..store.disk import RunError, read_json
 from ..store.folder import Folder
@@ -78,10 +78,10 @@ def runs_named(name: str | os.PathLike[str]) -> list[Run]:
     return [open_run(name)]
 
 
-def compare(*runs: Run | str | os.PathLike[str] | Iterable[Any]) -> Comparison:
+def compare(*runs: Run | str | os.PathLike[str] | Iterable[Any] | Sweep) -> Comparison:
     """Takes runs, their names or folders, lists of them, and sweeps."""
     found: list[Run] = []
-    for given in (getattr(given, "runs", given) for given in runs):
+    for given in (given.runs if isinstance(given, Sweep | Comparison) else given for given in runs):
         for run in [given] if isinstance(given, Run | str | os.PathLike) else given:
             found += [run] if isinstance(run, Run) else runs_named(run)
     if not found:

@@ -19,7 +19,7 @@ from .run import Run
 from .sites import HERE
 from .starting import owning
 from ..launcher.planning import plan_next
-from ..store.checkpoints import Checkpoint
+from ..store.checkpoints import OTHER_FROZEN, Checkpoint
 from ..store.code import SavedCode
 from ..store.disk import RunError
 from ..store.folder import Folder
@@ -30,10 +30,10 @@ from ..store.status import read_status
 def pick_checkpoint(run: Run, which: str | None) -> Checkpoint:
     """`best`, `last` or a step. By default the best, or the last where nothing is monitored."""
     by_name = {"best": run.best, "last": run.last, **{str(c.step): c for c in run.checkpoints}}
-    if found := by_name.get(which) if which else run.best or run.last:
+    if found := (run.best or run.last) if which is None else by_name.get(which):
         return found
     known = ", ".join(name for name, checkpoint in by_name.items() if checkpoint)
-    raise RunError(f"{run.name} has no checkpoint{f' `{which}`' * bool(which)}. It has: {known or 'none'}.")
+    raise RunError(f"{run.name} has no checkpoint{f' `{which}`' * (which is not None)}. It has: {known or 'none'}.")
 
 
 def evaluate_checkpoint(run: Run, checkpoint: Checkpoint, overrides: Iterable[str] = ()) -> dict[str, float]:
@@ -54,6 +54,8 @@ def evaluate_checkpoint(run: Run, checkpoint: Checkpoint, overrides: Iterable[st
             )
         scratch.wait()
         table = scratch.metrics()
+        for note in (note for note in scratch.notes if note.startswith(OTHER_FROZEN)):
+            warnings.warn(note, stacklevel=2)
     if table.empty:
         raise RunError("Nothing was evaluated. That takes `ek.fit` with validation data, or `job.evaluating`.")
     return {str(name): float(value) for name, value in table.iloc[-1].items()}

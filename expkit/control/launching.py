@@ -14,7 +14,7 @@ from typing import Any
 
 from ..config.overrides import apply_overrides, normalise
 from ..config.tree import Tree, put
-from .checking import as_tree
+from .checking import as_tree, presets_of
 from .doubting import misspelt_sections, overruled, twins
 from .run import Run
 from .sites import Site
@@ -58,7 +58,12 @@ def launch(
     `cfg` is a path, a dict, a DictConfig or an editor. `nproc` and `name` set `run.nproc` and `run.name`. `dir` is
     the run's folder, by default a new one under the runs folder. With `debug`, one rank runs in this process, and
     the call returns when it has ended. `slurm` submits it to a cluster: `True`, or options such as `partition`.
+    An editor brings the function and the options that it was given.
     """
+    if presets := presets_of(cfg):
+        given: dict[str, Any] = {"fn": fn, "nproc": nproc, "dir": dir, "name": name, "slurm": slurm}
+        given |= {"overrides": overrides or None, "debug": debug or None}
+        return launch(cfg.value, **presets | {option: value for option, value in given.items() if value is not None})
     tree, file_name = prepared(cfg, overrides, 1 if debug else nproc, name)
     if debug and slurm not in (None, False):
         raise ValueError("`debug` runs in this process, so it does not go with `slurm`.")

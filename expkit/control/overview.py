@@ -22,7 +22,7 @@ from ..store.folder import Folder
 from ..store.journal import Journal
 from ..store.labels import read_labels
 from ..store.space import take_stock
-from ..store.status import HALTED, read_status
+from ..store.status import HALTED, LIVE, read_status
 
 # %% ../../nbs/control/07_overview.ipynb #56df540b
 Row = dict[str, Any]
@@ -156,4 +156,8 @@ def matching(rows: list[Row], words: Iterable[str]) -> list[Row]:
     for word in (words := list(words)):
         if (match := re.match(r"([\w.]+)[=<>]", word)) and match[1] != "tag":
             check_column(rows, match[1])
+        if match and match[0][-1] != "=" and not isinstance(scalar(word[match.end() :]), int | float):
+            raise RunError(f"`{word}` compares with something that is no number.")
+        if word.startswith("status=") and word[7:] not in (states := (*LIVE, *HALTED, "damaged")):
+            raise RunError(f"There is no status `{word[7:]}`. There are: {', '.join(states)}.")
     return [row for row in rows if all(_holds(row, word) for word in words)]

@@ -12,6 +12,7 @@ import dataclasses
 import math
 import os
 import time
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -24,9 +25,10 @@ from ..config.resolving import pin
 from ..config.tree import ABSENT, Tree, get, put
 from .checking import check_function, check_start
 from .detecting import fit_use
+from .doubting import outdated_function
 from .sites import HERE, Site
 from .submitting import pending_request
-from ..launcher.entry import entry_file, save_code
+from ..launcher.entry import save_code
 from ..launcher.planning import Plan, plan_next
 from ..launcher.shipping import saved_shipment, ship
 from ..store.code import SavedCode
@@ -57,6 +59,8 @@ def owning(folder: Folder) -> Iterator[int]:
 @contextlib.contextmanager
 def making_run(name: str, dir: Any) -> Iterator[tuple[Folder, int]]:
     """An empty run's folder and its lock: `dir`, or a new one under the runs folder."""
+    if dir == "":
+        raise RunError("`dir` is empty. Name a folder, or leave it out.")
     try:
         check_free(folder := new_folder(find_project().runs, name) if dir is None else Folder(dir))
         folder.path.mkdir(parents=True, exist_ok=True)
@@ -75,7 +79,6 @@ class NewRun:
         check_function(fn)
         self.tree, self.pins, self.use = copy.deepcopy(tree), pin(tree), {} if is_script else fit_use(fn, tree)
         self.settings = check_start(tree, self.pins, self.use, new=True, place=site.place)
-        entry_file(self.settings.entry)
         put(self.tree, "run.edits", ABSENT)
         self.entries, before, pins = [{"step": 1, **self.use}], self.tree, self.pins
         for edit in sorted(self.settings.edits, key=lambda edit: edit.step):
@@ -125,13 +128,20 @@ class Revision:
             raise RunError(f"expkit cannot resume or steer {journal.folder.path.name}: {SCRIPT}.")
         self.saved, self.named = SavedCode(journal.folder, journal.code_at(step)), named_keys(overrides)
         self.tree = tree = apply_overrides(before := journal.config(step), overrides)
-        self.new_code = fn is not None or code == "current" or get(tree, "run.entry") != get(before, "run.entry")
+        new_entry = get(tree, "run.entry", None) != get(before, "run.entry", None)
+        self.new_code = fn is not None or code == "current" or new_entry
         self.changes = self.new_code or repr(tree) != repr(before)
-        self.use = fit_use(fn, tree) if fn or journal.use.get("fit") == "alone" else journal.use
+        self.replaces = fn is not None or (
+            new_entry and bool(get(tree, "run.entry", None)) and self.saved.function.exists()
+        )
+        self.use = fit_use(fn, tree) if self.replaces or journal.use.get("fit") == "alone" else journal.use
         self.settings = check_start(tree, pin(tree, journal.pins(step)), self.use, new=False, place=site.place)
         if self.settings.edits:
             raise ConfigError("plans edits for a new run only. Use `run.set`.", "run.edits")
-        self.shipment = ship(fn, tree) if fn else saved_shipment(self.saved) if self.new_code else None
+        self.shipment = ship(fn, tree) if self.replaces else saved_shipment(self.saved) if self.new_code else None
+        if not self.replaces and (self.new_code or stored_status(journal.folder).failure):
+            for doubt in outdated_function(self.saved):
+                warnings.warn(doubt, stacklevel=2)
         self.notes: list[str] = []
 
     def keep_code(self, journal: Journal) -> Entry:

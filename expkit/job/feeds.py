@@ -37,6 +37,7 @@ class Feed(Protocol):
 
     per_epoch: int | None
     local_size: int | None
+    group: int
 
     def portions(self, epoch: int, offset: int) -> Iterator[Portion]: ...
     def state_dict(self) -> dict[str, Any]: ...
@@ -73,8 +74,9 @@ class IndexedFeed:
         self.per_epoch: int | None = self._steps(first)
         self.local_size = first.size and first.size // (1 if self.sharded else rank.world_size)
         if not self.per_epoch:
+            accumulated = f" of {group} accumulated batches" * (group > 1)
             raise ValueError(
-                f"The data has {len(source.data)} samples, which do not fill one step. "
+                f"The data has {len(source.data)} samples, which do not fill one step{accumulated}. "
                 "Use a smaller `batch_size`, or `drop_last=False`."
             )
 

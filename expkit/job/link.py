@@ -63,7 +63,7 @@ class Link:
         if notes := getattr(error, "__notes__", None):
             summary = f"{summary.removesuffix('.')}. {notes[0]}"
         echo = isinstance(error, OutOfStep) or bool(isinstance(error, RuntimeError) and _ECHO.search(str(error)))
-        trace = "".join(traceback.format_exception(error))
+        trace = "" if isinstance(error, Misfit) else "".join(traceback.format_exception(error))
         self.send("error", summary=summary, traceback=trace, echo=echo)
 
 # %% ../../nbs/job/02_link.ipynb #4d92a650

@@ -133,7 +133,9 @@ def _settle(loop: "Loop", batches: Batches | None) -> None:
     if loop.settled:
         return
     if rank.assignment.must_advance and loop.done:
-        raise Misfit(f"The run would end at step {loop.position.step}. To go on, give it more steps or epochs.")
+        spent = {"steps": loop.position.step >= loop.max_steps, "epochs": loop.position.epoch >= loop.max_epochs}
+        wanted = " and more ".join(unit for unit in spent if spent[unit]) or "steps or epochs"
+        raise Misfit(f"The run would end at step {loop.position.step}. To go on, give it more {wanted}.")
     if loop.position.offset and not loop.flat and batches:
         tracker.restore(list(tracker.things))
         loop.extras.restore_switches()
@@ -231,10 +233,12 @@ class Loop:
     def run_epochs(self, epochs: int | None, steps: int | None, *, flat: bool) -> Generator[int, None, None]:
         self.check_may_iterate()
         if self.rank.evaluating:
+            self.tracker.check_frozen(self.rank.evaluating.meta)
             raise Halt("finished")
         self.flat, self.max_epochs, self.max_steps = flat, epochs or math.inf, steps or math.inf
         self.tracker.add_wrapped()
         self.tracker.check_complete()
+        self.tracker.check_frozen(self.rank.saved)
         self.extras.enter_loop()
         self.watcher.begin()
         if not self.position.offset:

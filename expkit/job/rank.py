@@ -62,7 +62,7 @@ class Rank:
         self.saved = self.restored.meta if self.restored else {}
         self.position = Position(**self.saved.get("position", {}))
         self.peers = Peers(Board(store, self.index, self.world_size, seconds(self.settings.timeout)))
-        self.recorder = Recorder(MetricWriter(self.folder, self.attempt, self.index, entry["time"]))
+        self.recorder = Recorder(MetricWriter(self.folder, self.attempt, self.index, entry["time"]), self.note)
         self.recorder.muted = bool(self.restored)
         self.began: float = time.monotonic() - self.saved.get("elapsed", 0.0)
         self.error: BaseException | None = None  # of a background thread

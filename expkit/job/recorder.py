@@ -7,9 +7,10 @@ __all__ = ['as_scalar', 'fetch', 'Recorder']
 
 # %% ../../nbs/job/05_recorder.ipynb #67ced97f
 import collections
+import math
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -40,10 +41,13 @@ def fetch(values: list[Any]) -> list[float]:
 
 # %% ../../nbs/job/05_recorder.ipynb #4d8d2393
 class Recorder:
-    """One rank's logged values. While `muted`, code is being replayed whose values are already on disk."""
+    """One rank's logged values. While `muted`, code is being replayed whose values are already on disk.
 
-    def __init__(self, writer: MetricWriter) -> None:
-        self.writer, self.lock, self.muted = writer, threading.Lock(), False
+    `note` is told of the first loss that is not finite.
+    """
+
+    def __init__(self, writer: MetricWriter, note: Callable[[str], None] | None = None) -> None:
+        self.writer, self.note, self.lock, self.muted = writer, note, threading.Lock(), False
         self.waiting: collections.deque[tuple[int, str, Any, float]] = collections.deque()
         self.recent: dict[str, list[Any]] = {}
 
@@ -63,4 +67,12 @@ class Recorder:
         with self.lock:
             if rows := [self.waiting.popleft() for _ in range(len(self.waiting))]:
                 steps, names, values, times = zip(*rows, strict=True)
-                self.writer.write(steps, names, fetch(list(values)), times)
+                self.writer.write(steps, names, numbers := fetch(list(values)), times)
+                if self.note and not math.isfinite(sum(numbers)):
+                    self._note_first(self.note, zip(steps, names, numbers, strict=True))
+
+    def _note_first(self, note: Callable[[str], None], rows: Iterable[tuple[int, str, float]]) -> None:
+        for step, name, number in rows:
+            if "loss" in name and not math.isfinite(number):
+                self.note = None
+                return note(f"`{name}` was not finite at step {step}.")

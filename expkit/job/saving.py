@@ -19,7 +19,7 @@ import torch
 
 from .buffers import Buffers
 from .rank import Rank
-from .tracking import PER_RANK, Tracker, state_of
+from .tracking import PER_RANK, Tracker, frozen_mark, state_of
 from ..store.checkpoints import BUILT, STATE, rank_file
 from ..store.disk import RunError
 from ..store.keys import clean_names, clean_state
@@ -202,6 +202,7 @@ class Saver:
         meta |= {"skipped": copied.skipped, "strategy": rank.settings.strategy, **setting_of(rank)}
         whole = len(ranks) == rank.world_size and not rules.weights_only
         meta |= {"whole": whole, "elapsed": rank.elapsed, "version": rank.version, "steered": tracker.steered}
+        meta["frozen"] = {name: frozen_mark(tracker.things[name], keys) for name, keys in copied.skipped.items()}
         meta["source"] = {name: class_marks(module) for name, module in tracker.of_kind("module").items()}
         return Snapshot(files, meta, ranks, rank.peers.phase, copied.problem, buffers.shards)
 

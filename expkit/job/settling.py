@@ -37,6 +37,7 @@ def describe_plan(rank: Rank, feed: Feed, total: int | None) -> str:
     """Ranks, devices, batch and length, in one line."""
     ranks, size = rank.world_size, feed.local_size
     batch = f"global batch {size * ranks} ({size} per rank)" if size else "batches as the data makes them"
+    batch += f", {feed.group} batches per step" * (feed.group > 1)
     epoch = f", {feed.per_epoch} per epoch" if feed.per_epoch else ""
     length = f"{total} steps{epoch}" if total else f"steps not known in advance{epoch}"
     start = f"; resuming after step {rank.position.step}" if rank.restored else ""

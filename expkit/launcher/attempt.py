@@ -87,7 +87,7 @@ class Hearing:
             keeper.answer(**{name: value for name, value in event.items() if name != "event"})
         elif kind == "error":
             self.errors.append({**event, "rank": rank, "time": time.monotonic()})
-            write_log(keeper.folder, rank, [("ERROR", event["traceback"].rstrip())])
+            write_log(keeper.folder, rank, [("ERROR", event["traceback"].rstrip() or event["summary"])])
         elif kind == "done":
             self.done[rank] = {**event, "time": time.monotonic()}
 

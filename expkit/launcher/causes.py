@@ -43,9 +43,7 @@ def first_cause(
         )
         return {"rank": returned[0], "summary": summary, "traceback": errors[0]["traceback"]}
     for error in candidates or (errors if final else []):
-        return {
-            "rank": error["rank"],
-            "summary": f"Rank {error['rank']} raised {error['summary']}",
-            "traceback": error["traceback"],
-        }
+        plain = error["summary"].removeprefix("Misfit: ")  # no fault of a rank, or of the code that it was in
+        summary = plain if plain != error["summary"] else f"Rank {error['rank']} raised {plain}"
+        return {"rank": error["rank"], "summary": summary, "traceback": error["traceback"]}
     return None

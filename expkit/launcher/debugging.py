@@ -10,6 +10,7 @@ import _thread
 import collections
 import contextlib
 import multiprocessing
+import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -100,6 +101,7 @@ def run_here(function: Callable[..., Any] | None, plan: Plan, lock: int) -> None
     (supervisor := threading.Thread(target=supervise, daemon=True)).start()
     rank = None
     try:
+        sys.path += [] if {"", os.getcwd()} & {*sys.path} else [os.getcwd()]  # as in a rank
         if file := entry_file(plan.settings.entry):
             sys.path.insert(0, str(file.parent))
         with _world_of_one(plan) as device:

@@ -13,6 +13,7 @@ import io
 import linecache
 import marshal
 import pickle
+import pkgutil
 import re
 import sys
 import types
@@ -24,7 +25,7 @@ from typing import Any
 import cloudpickle
 
 from ..config.tree import Tree, leaves
-from .captures import captures, holds_model
+from .captures import captures, holds_model, reloaded_as
 from .recalling import recall
 from ..store.code import SavedCode
 from ..store.disk import RunError, read_json
@@ -55,6 +56,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             and not _importable(module.__name__.split(".")[0], (*sys.path,))
         ):
             cloudpickle.register_pickle_by_value(module)
+        elif name := reloaded_as(obj):
+            return pkgutil.resolve_name, (name,)
         return super().reducer_override(obj)
 
 

@@ -59,6 +59,9 @@ def record_environment(plan: Plan, keeper: Keeper) -> None:
     write_json(path, describe_environment(plan.placement, plan.command, root), durable=False)
 
 
+_REFUSED = "A resume was refused:"
+
+
 def _roll_back(plan: Plan, keeper: Keeper, why: str) -> None:
     """The trial of a resume has failed: leave the run as it was. A fork had no earlier state, and fails."""
     drop_trial(plan, keeper, committed=False)
@@ -66,7 +69,8 @@ def _roll_back(plan: Plan, keeper: Keeper, why: str) -> None:
     keeper.answer(str(plan.ticket), error=why)
     if not plan.before.time:
         return keeper.conclude("failed", {"rank": None, "summary": why, "traceback": ""})
-    keeper.status = dataclasses.replace(plan.before, notes=[*plan.before.notes[-19:], f"A resume was refused: {why}"])
+    others = [note for note in plan.before.notes[-19:] if not note.startswith(_REFUSED)]
+    keeper.status = dataclasses.replace(plan.before, notes=[*others, f"{_REFUSED} {why}"])
     keeper.publish()
 
 # %% ../../nbs/launcher/24_supervisor.ipynb #5c079eaf

@@ -17,7 +17,7 @@ from ..job.job import Job
 from .assembly import initialise, make_model
 from .callbacks import Callback
 from .data import gather_data
-from .knobs import Knobs, read_settings
+from .knobs import Knobs, misplaced, read_settings
 from .task import Task
 from .trainer import Trainer
 
@@ -60,12 +60,16 @@ def fit(
     model = make_model(job, model)
     initialise(job, model, settings.train, partial_checkpoints=bool(rules.skip))
     task = task or (build_node(settings.train.task, "train.task") if settings.train.task else Task())
+    if isinstance(task, type):
+        raise TypeError(f"`task` is a class. Pass an object of it: `task={task.__name__}()`.")
     task.job = job
     data = gather_data(job, settings.data, train_data, val_data, collate_fn, batch_sampler)
     trainer = Trainer(
         job, settings, rules, task=task, model=model, data=data, optimizer=optimizer, callbacks=[*callbacks]
     )
     Knobs(job, trainer, optimizer, read_before)
+    for doubt in misplaced(job):
+        job.note(doubt)
     if job.evaluating:
         trainer.load(job.evaluating)
         trainer.validate(regular=False)

@@ -19,6 +19,7 @@ from ..config.errors import ConfigError
 from ..config.fit_settings import InitSettings
 from ..config.project import find_weights
 from ..store.checkpoints import META, Checkpoint, list_checkpoints, open_checkpoint
+from ..store.disk import RunError
 from ..store.folder import Folder
 from ..store.foreign import read_file, script_files, weights_in
 from ..store.keys import clean_state, load_clean, mismatches
@@ -85,6 +86,9 @@ def export_weights(checkpoint: Checkpoint, path: Path, name: str | None = None) 
     if checkpoint.meta.get("skipped") and (skipped := checkpoint.meta["skipped"].get(checkpoint.model_name(name))):
         warnings.warn(f"The checkpoint leaves out {len(skipped)} frozen tensors, and so does the file.", stacklevel=2)
     tensors = {key: value.contiguous().clone() for key, value in state.items() if isinstance(value, torch.Tensor)}
-    path.parent.mkdir(parents=True, exist_ok=True)
-    safetensors.torch.save_file(tensors, path, metadata={"format": "pt", "step": str(checkpoint.step)})
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        safetensors.torch.save_file(tensors, path, metadata={"format": "pt", "step": str(checkpoint.step)})
+    except (OSError, safetensors.SafetensorError) as error:
+        raise RunError(f"Cannot write {path}: {error}") from None
     return len(tensors)

@@ -33,6 +33,14 @@ def round_ticks(values: Rows, *, whole: bool = False, log: bool = False) -> Rows
     return ticks[(ticks >= low - margin) & (ticks <= high + margin)]  # type: ignore[no-any-return]
 
 
+def _bounds(values: Rows, ticks: Rows, *, log: bool) -> tuple[float | None, float | None]:
+    """Room around a flat curve, which bqplot would draw at another height than its tick."""
+    if len(ticks) != 1 or np.nanmin(values) != np.nanmax(values):
+        return None, None
+    room = abs(level := float(ticks[0])) / 2 or 1
+    return level - room, level + room * (2 if log else 1)
+
+
 def _assign(mark: Any, **values: Any) -> None:
     """Send only what differs."""
     with mark.hold_sync():
@@ -172,7 +180,8 @@ class Chart:
         low, high = look.window or (float(xs.min()), float(xs.max()))
         self.traces, self.scales["x"].min, self.scales["x"].max = kept, low - (low == high), high + (low == high)
         _assign(self.axes[0], tick_values=round_ticks(np.array([low, high]), whole=not look.by_time))
-        _assign(self.axes[1], tick_values=round_ticks(ys, log=look.log))
+        _assign(self.axes[1], tick_values=(ticks := round_ticks(ys, log=look.log)))
+        self.scales["y"].min, self.scales["y"].max = _bounds(ys, ticks, log=look.log)
         self.overlay.update(traces, picked, log=look.log)
         self.figure.marks = [*(line for pair in self.lines.values() for line in pair[::-1]), *self.overlay.marks]
         heading = tag("b", title) + " &nbsp; " if traces[0].curve.name not in curves else ""

@@ -86,6 +86,8 @@ class Dashboard(LiveView):
     def gone(self) -> bool:
         if deleted := not self.folder.exists():
             self.head.value = panels.headline(self.run.name, Status(state="deleted", step=self.seen.step))
+            for stale in (self.facts, self.shelf.widget):
+                show(stale, False)
             for made in self.controls.buttons.values():
                 made.disabled = True
         return deleted

@@ -76,7 +76,7 @@ class Pages:
 class ConfigEditor(ipywidgets.VBox):  # type: ignore[misc]
     """A form for a config. `value` is the `DictConfig`, and raises `ConfigError` while a field cannot be read.
 
-    The Launch button calls `ek.launch(self, fn, **options)`, shows the dashboard, and keeps the `Run` in `run`.
+    `ek.launch(editor)` uses `fn` and `options`. So does the Launch button, which keeps the `Run` in `run`.
     Opened on a run, the form marks the keys that act live, and its buttons edit that run or fork it.
     """
 
@@ -105,6 +105,10 @@ class ConfigEditor(ipywidgets.VBox):  # type: ignore[misc]
     def value(self) -> DictConfig:
         return self._draft.value
 
+    @property
+    def _presets(self) -> dict[str, Any]:
+        return {"fn": self._fn, **self._options}
+
     def _make_draft(self, cfg: Any) -> Draft:
         nproc = {"run": {"nproc": self._options["nproc"]}} if self._options.get("nproc") else {}
         return Draft(cfg, fn=self._fn, launch_keys=nproc)
@@ -122,7 +126,7 @@ class ConfigEditor(ipywidgets.VBox):  # type: ignore[misc]
 
     def _on_launch(self) -> None:
         try:
-            self.run = launch(self, self._fn, **self._options)
+            self.run = launch(self)
         except (ConfigError, RunError, TypeError) as error:
             self._errors.value = tag("div", error, "ek-error")
         else:
@@ -146,13 +150,8 @@ class ConfigEditor(ipywidgets.VBox):  # type: ignore[misc]
         self._show(compare(self.run, self.run.fork(*self._words(), slurm=on_cluster(self.run))))
 
     def _on_sweep(self) -> None:
-        if self._options.get("slurm") not in (None, False):
-            raise RunError(
-                "A sweep runs on this machine, so it does not go with `slurm`. Launch each config by itself."
-            )
         grid = {key: values for key, _, values in (word.partition("=") for word in shlex.split(self._grid.value))}
-        options = {name: value for name, value in self._options.items() if name in ("nproc", "name", "overrides")}
-        self._show(sweep(self, self._fn, grid=grid, **options))
+        self._show(sweep(self, grid=grid))
 
     def close(self) -> None:
         if hasattr(self, "_dashboard") and self.comm:

@@ -8,8 +8,11 @@ __all__ = ['headline', 'lineage', 'shown', 'edit_table', 'usage_table', 'own_fra
 
 # %% ../../nbs/views/04_panels.ipynb #c0639bce
 import base64
+import contextlib
 import re
 from pathlib import Path
+
+from PIL import Image
 
 import expkit
 from ..config.tree import ABSENT
@@ -175,6 +178,13 @@ def code_diff(diff: str) -> str:
 _MAX_MEDIA = 3_000_000
 
 
+def _sized(path: Path) -> str:
+    """A small picture is enlarged, pixel by pixel. A figure keeps its size, so that its labels can be read."""
+    with contextlib.suppress(OSError), Image.open(path) as image:
+        return 'class="ek-tiny" ' if image.height <= 160 else ""
+    return ""
+
+
 def media_figure(item: Media) -> str:
     """One logged item, inline."""
     if not item.path.is_file() or item.path.stat().st_size > _MAX_MEDIA:
@@ -183,6 +193,6 @@ def media_figure(item: Media) -> str:
         body = tag("pre", item.path.read_text(errors="replace")[:5000], "ek-scroll")
     else:
         kind = {"audio": "audio/wav", "video": "image/gif"}.get(item.kind, "image/png")
-        source = f"data:{kind};base64,{base64.b64encode(item.path.read_bytes()).decode()}"
-        body = f'<audio controls src="{source}"></audio>' if item.kind == "audio" else f'<img src="{source}">'
+        source = f'src="data:{kind};base64,{base64.b64encode(item.path.read_bytes()).decode()}"'
+        body = f"<audio controls {source}></audio>" if item.kind == "audio" else f"<img {_sized(item.path)}{source}>"
     return f"<figure>{body}{tag('figcaption', f'{item.name}, step {item.step}', 'ek-quiet')}</figure>"

@@ -87,14 +87,15 @@ def gather_groups(sources: list[Source], names: list[str] | None = None) -> dict
             title: {n: Curve(sources[0], n, points[n], i) for i, n in enumerate(group)}
             for title, group in groups.items()
         }
+    order = [name for group in groups.values() for name in group]
+    order[1:] = sorted(order[1:], key=lambda name: name != sources[0].monitored[0])
     return {
         name: {
             s.label: Curve(s, name, s.curves.points[name], i)
             for i, s in enumerate(sources)
             if len(s.curves.points.get(name, ()))
         }
-        for group in groups.values()
-        for name in group
+        for name in order
     }
 
 # %% ../../nbs/views/03_series.ipynb #cab82ace

@@ -59,8 +59,9 @@ STYLE = """<style>
 .ek-rows { max-height: 250px; overflow-y: auto !important; }
 .ek-rows > * { flex: none !important; }
 .ek-rows .widget-button, .ek-rows .widget-html { height: 22px; line-height: 22px; margin: 0 2px; }
-.ek-rows span { display: inline-block; min-width: 62px; font-variant-numeric: tabular-nums; }
-.ek-rows span:nth-child(2) { min-width: 86px; }
+.ek-rows span { display: inline-block; font-variant-numeric: tabular-nums; }
+.ek-rows span:nth-child(1) { min-width: 54px; } .ek-rows span:nth-child(2) { min-width: 84px; }
+.ek-rows span:nth-child(3) { min-width: 62px; } .ek-rows span:nth-child(4) { min-width: 70px; }
 .ek-chart .bar { opacity: 0 !important; cursor: crosshair; } .ek-chart .bar:hover { opacity: 0.35 !important; }
 .ek-chart .zeroLine { display: none; } .ek-entry { display: inline-block; margin-right: 12px; }
 .ek-readout { min-height: 20px; }
@@ -76,8 +77,14 @@ STYLE = """<style>
 .ek th { font-weight: 400; color: var(--jp-ui-font-color2); }
 .ek-best { font-weight: 600; }
 .ek-chart { flex: 1 1 380px !important; min-width: 260px; max-width: 550px; }
-.ek-chart .bqplot.figure { min-height: 0; min-width: 0; }
-.ek-media img { height: 160px; max-width: 100%; object-fit: contain; image-rendering: pixelated; }
+.ek-chart .bqplot.figure { min-height: 0; min-width: 0; contain: inline-size; }
+.ek-media img { max-height: 420px; max-width: 100%; object-fit: contain; }
+.ek-media img.ek-tiny { height: 160px; image-rendering: pixelated; }
+.ek .jupyter-widgets-disconnected::before { content: none !important; }
+:not(.ek *) > .ek.jupyter-widgets-disconnected > * { opacity: 0.45; }
+:not(.ek *) > .ek.jupyter-widgets-disconnected::before { font: inherit; padding: 2px 8px; margin: 4px 0;
+  content: "This view ended with its kernel. Runs go on: ek.runs() lists them, and ek.open_run(name) shows one.";
+  color: inherit; border-left: 3px solid var(--jp-warn-color1); }
 .ek-media figure { display: inline-block; vertical-align: top; margin: 0 14px 6px 0; max-width: 100%; }
 .ek-section > .ek-body { margin-left: 9px; padding-left: 8px; border-left: 1px solid var(--jp-border-color2); }
 .ek .ek-fold, .ek .ek-small { background: none; box-shadow: none !important; padding: 0 4px; text-align: left; }

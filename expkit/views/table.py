@@ -38,17 +38,14 @@ class RunTable(LiveView):
         self.column = ipywidgets.Dropdown(options=["started"], description="Sort by", layout={"width": "220px"})
         self.descending = ipywidgets.Checkbox(isinstance(listed, Runs), description="Descending", indent=False)
         self.head, self.table, self.below = ipywidgets.HTML(), ipywidgets.HTML(), ipywidgets.VBox()
-        buttons: list[Any] = [
-            self.actions.button("Compare", self._show_comparison, tooltip=f"The first {self.COMPARED} rows")
-        ]
+        compares = self.actions.button("Compare", self._show_comparison, tooltip=f"The first {self.COMPARED} rows")
+        self.steering: dict[Any, tuple[str, ...]] = {}  # each button, and the states of the runs that it acts on
         if isinstance(listed, Sweep):
-            buttons += [
-                self.actions.button("Stop", listed.stop),
-                self.actions.button("Resume", lambda: listed.resume() and None),
-            ]
+            self.steering[self.actions.button("Stop", listed.stop)] = LIVE
+            self.steering[self.actions.button("Resume", lambda: listed.resume() and None)] = ("stopped", "lost")
         for control in (self.filter, self.column, self.descending):
             control.observe(lambda _: self._draw(), "value")
-        tools = row(self.filter, self.column, self.descending, *buttons, self.close_button())
+        tools = row(self.filter, self.column, self.descending, compares, *self.steering, self.close_button())
         self.start(self.head, tools, self.actions.message, self.trouble, self.table, self.below)
 
     def _runs(self) -> Runs:
@@ -83,6 +80,8 @@ class RunTable(LiveView):
         counts = ", ".join(f"{states.count(state)} {state}" for state in dict.fromkeys(states))
         self.head.value = tag("span", getattr(self.listed, "name", "Runs"), "ek-title") + tag("span", counts)
         self.phase, self.trouble.value = not set(states) & set(LIVE), ""
+        for made, acts_on in self.steering.items():
+            made.disabled = not set(states) & set(acts_on)
         self._draw()
 
     def still(self) -> dict[str, str]:

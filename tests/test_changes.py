@@ -12,6 +12,9 @@ from helpers import assert_same, assert_same_run, plain_environment, reach
 from jobs import config, plant
 
 import expkit as ek
+from expkit.control.doubting import outdated_function
+from expkit.store.code import SavedCode
+from expkit.store.folder import Folder
 
 
 def halted_at(step, cfg, fn=jobs.flat, nproc=2):
@@ -146,6 +149,8 @@ if __name__ == "__main__":
 """
     Path("mine.py").write_text(script.format(1))
     subprocess.run([sys.executable, "mine.py"], env=plain_environment(), check=True)
+    Path("mine.py").write_text(f"# a remark\n{script.format(1)}")
+    assert not list(outdated_function(SavedCode(Folder("r"), 0)))
     Path("mine.py").write_text(script.format(2))
     with pytest.warns(UserWarning, match=r"`run.entry=mine.py:train`"):
         (run := ek.open_run("r")).resume("steps=2", code="current").wait()

@@ -556,8 +556,12 @@ def test_skipped_weights_that_have_changed_at_their_source_are_noticed():
 
 
 def test_top_level_rate_is_named_unless_something_reads_it():
-    run = fitted({"lr": 1.0, "steps": 3, "train": {"steps": "${steps}"}}, nproc=1)
-    assert run.notes == ["Nothing has read `lr`. `ek.fit` takes that setting from `optim.lr`."]
+    class Reading(ek.Task):
+        def train_step(self, model, batch):
+            return super().train_step(model, batch)["loss"] * self.job.cfg.weight_decay
+
+    run = fitted({"lr": 1.0, "weight_decay": 1, "steps": 3, "train": {"steps": "${steps}"}}, nproc=1, task=Reading())
+    assert run.notes == ["Nothing has read `lr` so far. `ek.fit` takes that setting from `optim.lr`."]
 
 
 def test_shortest_length_counts():

@@ -106,6 +106,10 @@ def test_names_from_before_a_reload_are_taken_from_disk_too(kernel):
     source = """import torch
 class Thing:
     def value(self): return {0}
+    @classmethod
+    def of_class(cls, extra=0): return {0} + extra
+def make(width): return type("Block", (), dict(width=width))
+Block = make(8)
 @torch.no_grad()
 def decorated(): return {0}
 def plain(): return {0}
@@ -117,9 +121,12 @@ def plain(): return {0}
 import functools
 importlib.reload(reloaded)
 negated = functools.wraps(plain)(lambda: -plain())  # has its name, and is not it
-print(ek.launch({}, lambda job: [Thing().value(), thing.value(), decorated(), plain(), negated()]).wait())
+Wide, stale, fresh = reloaded.make(64), Thing.of_class, reloaded.Thing.of_class
+def look(job):
+    return [Thing().value(), thing.value(), decorated(), plain(), negated(), stale(), fresh(1), Wide.width]
+print(ek.launch({}, look).wait())
 """)
-    assert printed == "[22, 22, 22, 22, -22]\n"
+    assert printed == "[22, 22, 22, 22, -22, 22, 23, 64]\n"
 
 
 def test_resume_of_a_failed_run_warns_that_a_mended_cell_needs_fn(kernel):

@@ -7,6 +7,7 @@ __all__ = ['misspelt_sections', 'overruled', 'twins', 'outdated_function']
 
 # %% ../../nbs/control/13_doubting.ipynb #038c37a3
 import contextlib
+import importlib.util
 import os
 import sys
 from collections.abc import Iterable, Iterator
@@ -20,15 +21,18 @@ from ..config.run_settings import RunSettings
 from ..config.schema import options
 from ..config.tree import Tree, get
 from ..launcher.recalling import recall
+from ..launcher.statements import statements_of
 from ..store.code import SavedCode
-from ..store.disk import RunError, read_json
+from ..store.disk import read_json
 from ..store.folder import Folder
 from ..store.status import LIVE, read_status
 
 # %% ../../nbs/control/13_doubting.ipynb #07a12fac
 def misspelt_sections(tree: Tree) -> Iterator[str]:
     for right, schema in {"run": RunSettings, "train": TrainSettings, "data": DataSettings}.items():
-        for name, node in ((name, node) for name, node in tree.items() if name != right):
+        for name, node in tree.items():
+            if right in tree and str(name).startswith(right):  # itself, or a second one such as `data2`
+                continue
             alike = sorted(str(name)) == sorted(right) or closest(str(name), [right], cutoff=0.85)
             if alike and isinstance(node, dict) and node and node.keys() <= options(schema).keys():
                 yield f"expkit does not read the section `{name}`. Did you mean `{right}`?"
@@ -52,19 +56,23 @@ def twins(folder: Folder) -> Iterator[str]:
             yield f"{other.path.name} has the same config, and is still going. `ek.open_run` gets it by that name."
 
 # %% ../../nbs/control/13_doubting.ipynb #781c914f
+def _edited_script(saved: SavedCode, name: str, needed: set[str]) -> Path | None:
+    """The file that defines `name`, if it no longer has all the statements that went into that."""
+    for index, file in enumerate(map(Path, saved.manifest().cells)):
+        old = statements_of(saved.cell(index).read_text())
+        if file.is_file() and any(name in statement.binds for statement in old):
+            new = {statement.source for statement in statements_of(importlib.util.decode_source(file.read_bytes()))}
+            return file if any(statement.source in needed - new for statement in old) else None
+    return None
+
+
 def outdated_function(saved: SavedCode) -> Iterator[str]:
     """If the run has a pickled function, whose cells or script have changed since."""
     if not (name := (then := read_json(saved.statements)).get("name")):
         return
-    with contextlib.suppress(OSError, RunError):
-        for index, file in enumerate(map(Path, saved.manifest().cells)):
-            if file.is_file() and file.read_text().strip() != saved.cell(index).read_text().strip():
-                yield (
-                    f"{file.name} has changed, but the run keeps `{name}` as it was launched. To take the new one, "
-                    f"pass `fn={name}`, or add `run.entry={file.name}:{name}`."
-                )
-                return
-    now = vars(sys.modules["__main__"]).get(name)
-    with contextlib.suppress(Exception):  # as at a launch, a history that cannot be read must not stop anything
-        if callable(now) and not set(recall(now, ())["statements"]) <= set(then["statements"]):
-            yield f"The run keeps `{name}` as it was launched. Its cells have changed: to take them, pass `fn={name}`."
+    keeps, now = f"The run keeps `{name}` as it was launched.", vars(sys.modules["__main__"]).get(name)
+    with contextlib.suppress(Exception):  # as at a launch, source that cannot be read must not stop anything
+        if file := _edited_script(saved, name, needed := set(then["statements"])):
+            yield f"{keeps} {file.name} has changed: to take it, add `run.entry={os.path.relpath(file)}:{name}`."
+        elif getattr(now, "__module__", None) == "__main__" and not set(recall(now, ())["statements"]) <= needed:
+            yield f"{keeps} Its cells have changed: to take them, pass `fn={name}`."

@@ -14,7 +14,7 @@ from typing import Any
 
 from ..config.overrides import apply_overrides, normalise
 from ..config.tree import Tree, put
-from .checking import as_tree, presets_of
+from .checking import as_tree, with_presets
 from .doubting import misspelt_sections, overruled, twins
 from .run import Run
 from .sites import Site
@@ -60,10 +60,10 @@ def launch(
     the call returns when it has ended. `slurm` submits it to a cluster: `True`, or options such as `partition`.
     An editor brings the function and the options that it was given.
     """
-    if presets := presets_of(cfg):
-        given: dict[str, Any] = {"fn": fn, "nproc": nproc, "dir": dir, "name": name, "slurm": slurm}
-        given |= {"overrides": overrides or None, "debug": debug or None}
-        return launch(cfg.value, **presets | {option: value for option, value in given.items() if value is not None})
+    fn, nproc, dir, name = with_presets(cfg, fn=fn, nproc=nproc, dir=dir, name=name)
+    if not debug and not slurm:  # each rules out the other
+        debug, slurm = with_presets(cfg, debug=None, slurm=slurm)
+    overrides = with_presets(cfg, overrides=overrides or None)[0] or ()
     tree, file_name = prepared(cfg, overrides, 1 if debug else nproc, name)
     if debug and slurm not in (None, False):
         raise ValueError("`debug` runs in this process, so it does not go with `slurm`.")

@@ -33,7 +33,7 @@ from ..launcher.planning import Plan, plan_next
 from ..launcher.shipping import saved_shipment, ship
 from ..store.code import SavedCode
 from ..store.commands import new_ticket
-from ..store.disk import RunError, write_whole
+from ..store.disk import RunError, read_json, write_whole
 from ..store.folder import Folder, check_free, new_folder
 from ..store.journal import Entry, Journal, edit_records, edited, record, requested
 from ..store.status import HALTED, SCRIPT, Status, claim, read_status, stored_status, write_status
@@ -131,15 +131,14 @@ class Revision:
         new_entry = get(tree, "run.entry", None) != get(before, "run.entry", None)
         self.new_code = fn is not None or code == "current" or new_entry
         self.changes = self.new_code or repr(tree) != repr(before)
-        self.replaces = fn is not None or (
-            new_entry and bool(get(tree, "run.entry", None)) and self.saved.function.exists()
-        )
-        self.use = fit_use(fn, tree) if self.replaces or journal.use.get("fit") == "alone" else journal.use
+        displaces = new_entry and get(tree, "run.entry", None) and read_json(self.saved.statements).get("name")
+        replaces = fn is not None or displaces  # a pickled function would otherwise win over the entry
+        self.use = fit_use(fn, tree) if replaces or journal.use.get("fit") == "alone" else journal.use
         self.settings = check_start(tree, pin(tree, journal.pins(step)), self.use, new=False, place=site.place)
         if self.settings.edits:
             raise ConfigError("plans edits for a new run only. Use `run.set`.", "run.edits")
-        self.shipment = ship(fn, tree) if self.replaces else saved_shipment(self.saved) if self.new_code else None
-        if not self.replaces and (self.new_code or stored_status(journal.folder).failure):
+        self.shipment = ship(fn, tree) if replaces else saved_shipment(self.saved) if self.new_code else None
+        if not replaces and (self.new_code or stored_status(journal.folder).failure):
             for doubt in outdated_function(self.saved):
                 warnings.warn(doubt, stacklevel=2)
         self.notes: list[str] = []

@@ -17,7 +17,7 @@ from ..config.overrides import apply_overrides, normalise
 from ..config.project import find_project
 from ..config.tree import Tree, get, put
 from .asking import ask_to_stop, halted
-from .checking import as_tree, presets_of
+from .checking import as_tree, with_presets
 from .dispatching import SWEEP, members
 from .listing import Runs
 from .run import Run, show
@@ -145,16 +145,9 @@ def sweep(
     """
     if parallel is not None and parallel < 1:
         raise ValueError(f"`parallel` is at least 1, not {parallel}.")
-    (tree, file_name), presets = as_tree(cfg), presets_of(cfg)
-    if presets.get("slurm") not in (None, False):
-        raise RunError("A sweep runs on this machine, so it does not go with `slurm`. Launch each config by itself.")
-    fn, name, nproc = (
-        fn or presets.get("fn"),
-        name or presets.get("name"),
-        presets.get("nproc") if nproc is None else nproc,
-    )
-    words = normalise(overrides or presets.get("overrides", ()))
-    tree = apply_overrides(tree, [*words, *[f"run.nproc={nproc}"] * (nproc is not None)])
+    tree, file_name = as_tree(cfg)
+    fn, name, nproc, shared = with_presets(cfg, fn=fn, name=name, nproc=nproc, overrides=overrides or None)
+    tree = apply_overrides(tree, [*normalise(shared or ()), *[f"run.nproc={nproc}"] * (nproc is not None)])
     planned = [_trial(tree, words, fn) for words in trial_overrides(grid or {}, random or {}, trials, seed)]
     shipment = ship(fn, {str(i): new.tree for i, new in enumerate(planned)})
     name = name or planned[0].settings.name or file_name or getattr(fn, "__name__", "run").strip("<>")

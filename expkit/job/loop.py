@@ -232,13 +232,12 @@ class Loop:
 
     def run_epochs(self, epochs: int | None, steps: int | None, *, flat: bool) -> Generator[int, None, None]:
         self.check_may_iterate()
+        self.tracker.add_wrapped()
+        self.tracker.check_frozen(self.rank.evaluating.meta if self.rank.evaluating else self.rank.saved)
         if self.rank.evaluating:
-            self.tracker.check_frozen(self.rank.evaluating.meta)
             raise Halt("finished")
         self.flat, self.max_epochs, self.max_steps = flat, epochs or math.inf, steps or math.inf
-        self.tracker.add_wrapped()
         self.tracker.check_complete()
-        self.tracker.check_frozen(self.rank.saved)
         self.extras.enter_loop()
         self.watcher.begin()
         if not self.position.offset:

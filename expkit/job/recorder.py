@@ -43,7 +43,7 @@ def fetch(values: list[Any]) -> list[float]:
 class Recorder:
     """One rank's logged values. While `muted`, code is being replayed whose values are already on disk.
 
-    `note` is told of the first loss that is not finite.
+    `note` is told of the first loss that is NaN.
     """
 
     def __init__(self, writer: MetricWriter, note: Callable[[str], None] | None = None) -> None:
@@ -68,11 +68,11 @@ class Recorder:
             if rows := [self.waiting.popleft() for _ in range(len(self.waiting))]:
                 steps, names, values, times = zip(*rows, strict=True)
                 self.writer.write(steps, names, numbers := fetch(list(values)), times)
-                if self.note and not math.isfinite(sum(numbers)):
+                if self.note and math.isnan(sum(numbers)):
                     self._note_first(self.note, zip(steps, names, numbers, strict=True))
 
     def _note_first(self, note: Callable[[str], None], rows: Iterable[tuple[int, str, float]]) -> None:
         for step, name, number in rows:
-            if "loss" in name and not math.isfinite(number):
+            if "loss" in name and math.isnan(number):
                 self.note = None
-                return note(f"`{name}` was not finite at step {step}.")
+                return note(f"`{name}` was NaN at step {step}.")

@@ -7,6 +7,7 @@ __all__ = ['start_rank', 'Agent', 'serve']
 
 # %% ../../nbs/launcher/29_agents.ipynb #926cee2e
 import collections
+import contextlib
 import dataclasses
 import os
 import socket
@@ -63,6 +64,8 @@ class Agent:
         for order in self.line.receive(self.world.rank):
             self.silence = 0
             self._obey(order)
+            if self.exit_code is not None:  # the store may be gone by now
+                return
         if self.ranks:
             self._report(self.ranks, timeout)
         else:
@@ -121,7 +124,8 @@ def _keep_watch(agent: Agent, over: threading.Event) -> None:
     while not over.wait(1):
         agent.silence += 1
         if agent.ranks and agent.silence > (10 if agent.failed else 2 * SILENCE):
-            _say_lost(agent, f"it has been silent for {agent.silence} s.")
+            with contextlib.suppress(OSError):
+                _say_lost(agent, f"it has been silent for {agent.silence} s.")
             os._exit(1)  # the reaper ends the rank
 
 

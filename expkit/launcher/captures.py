@@ -10,8 +10,10 @@ import contextlib
 import functools
 import inspect
 import pkgutil
+import re
 import sys
 import types
+from pathlib import Path
 from typing import Any
 
 from cloudpickle.cloudpickle import _extract_code_globals, _should_pickle_by_reference
@@ -23,21 +25,27 @@ def _layers(thing: Any) -> list[tuple[str, str]]:
     return [(code.co_filename, code.co_qualname), *_layers(inner)] if code else []
 
 
+def _is_successor(now: Any, thing: Any, file: str) -> bool:
+    """Whether one `class` or `def` statement has made both. A factory or a decorator can make mere namesakes."""
+    if isinstance(thing, type):
+        apart = isinstance(now, type) and now not in thing.__mro__ and thing not in now.__mro__
+        statement = rf"^class {re.escape(thing.__qualname__.partition('.')[0])}\b"
+        return apart and bool(re.search(statement, Path(file).read_text(errors="replace"), re.M))
+    alike = isinstance(now, types.FunctionType) and _layers(now) == _layers(thing)
+    return alike and _layers(now)[-1][1] == now.__qualname__ and inspect.unwrap(now) is not inspect.unwrap(thing)
+
+
 def reloaded_as(thing: Any) -> str | None:
     """The name of a class or function whose module has made it anew since, as `importlib.reload` does."""
     if not isinstance(thing, type | types.FunctionType) or thing.__module__ == "__main__":
         return None
-    if "-packages" in (getattr(sys.modules.get(thing.__module__), "__file__", None) or "-packages"):
-        return None
-    try:
-        now = pkgutil.resolve_name(name := f"{thing.__module__}:{thing.__qualname__}")
-    except (AttributeError, ImportError, ValueError):
-        return None
-    if isinstance(thing, type):
-        anew = isinstance(now, type) and now not in thing.__mro__ and thing not in now.__mro__
-    else:
-        anew = _layers(now) == _layers(thing) and inspect.unwrap(now) is not inspect.unwrap(thing)
-    return name if anew and (now.__module__, now.__qualname__) == (thing.__module__, thing.__qualname__) else None
+    file = getattr(sys.modules.get(thing.__module__), "__file__", None)
+    with contextlib.suppress(AttributeError, ImportError, OSError, ValueError):
+        if file and "-packages" not in file:
+            now = pkgutil.resolve_name(name := f"{thing.__module__}:{thing.__qualname__}")
+            same_name = (now.__module__, now.__qualname__) == (thing.__module__, thing.__qualname__)
+            return name if same_name and _is_successor(now, thing, file) else None
+    return None
 
 # %% ../../nbs/launcher/02_captures.ipynb #d516cc64
 def used_by(thing: Any) -> dict[str, Any]:

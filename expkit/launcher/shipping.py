@@ -49,6 +49,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return obj.detach().cpu().requires_grad_(obj.requires_grad).__reduce_ex__(self.proto)
         if isinstance(obj, types.ModuleType) and type(obj) is not types.ModuleType:  # such as torch.backends.cudnn
             return importlib.import_module, (obj.__name__,)
+        if isinstance(obj, types.MethodType) and reloaded_as(obj.__self__):  # a class's own method
+            return getattr, (obj.__self__, obj.__name__)
         module = sys.modules.get(obj.__module__) if isinstance(obj, type | types.FunctionType) else None
         if (
             module

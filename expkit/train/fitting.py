@@ -17,7 +17,7 @@ from ..job.job import Job
 from .assembly import initialise, make_model
 from .callbacks import Callback
 from .data import gather_data
-from .knobs import Knobs, misplaced, read_settings
+from .knobs import Knobs, note_misplaced, read_settings
 from .task import Task
 from .trainer import Trainer
 
@@ -30,6 +30,8 @@ def _loop(job: Job, trainer: Trainer) -> None:
         trainer.speed.waiting()
         for batches in trainer.batches:
             trainer.step(batches)
+            if job.step == 1:
+                note_misplaced(job, trainer)
             if trainer.train.val_every and job.due(trainer.train.val_every):
                 trainer.validate()
             trainer.speed.waiting()
@@ -68,8 +70,6 @@ def fit(
         job, settings, rules, task=task, model=model, data=data, optimizer=optimizer, callbacks=[*callbacks]
     )
     Knobs(job, trainer, optimizer, read_before)
-    for doubt in misplaced(job):
-        job.note(doubt)
     if job.evaluating:
         trainer.load(job.evaluating)
         trainer.validate(regular=False)

@@ -6,6 +6,7 @@
 __all__ = ['changes_table', 'Pages', 'ConfigEditor']
 
 # %% ../../nbs/views/21_editor.ipynb #98401547
+import inspect
 import shlex
 from collections.abc import Callable
 from pathlib import Path
@@ -83,6 +84,7 @@ class ConfigEditor(ipywidgets.VBox):  # type: ignore[misc]
     def __init__(self, cfg: Any = None, fn: Callable[..., Any] | None = None, **options: Any) -> None:
         self.run: Run | None = cfg if isinstance(cfg, Run) else None
         self._fn, self._options = fn, options
+        inspect.signature(launch).bind(cfg, fn, **options)  # a misspelt option fails here
         self._draft = self._make_draft({} if cfg is None else cfg)
         self._pages, self._actions = Pages(self._draft, self._show_errors), Actions()
         self._errors, self._dashboard = ipywidgets.HTML(), ipywidgets.VBox()
@@ -150,6 +152,10 @@ class ConfigEditor(ipywidgets.VBox):  # type: ignore[misc]
         self._show(compare(self.run, self.run.fork(*self._words(), slurm=on_cluster(self.run))))
 
     def _on_sweep(self) -> None:
+        if self._options.get("slurm") not in (None, False):
+            raise RunError(
+                "A sweep runs on this machine, so it does not go with `slurm`. Launch each config by itself."
+            )
         grid = {key: values for key, _, values in (word.partition("=") for word in shlex.split(self._grid.value))}
         self._show(sweep(self, grid=grid))
 

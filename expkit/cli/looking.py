@@ -32,8 +32,6 @@ def ls(
     as_json: Annotated[bool, typer.Option("--json", help="Print a JSON list.")] = False,
 ) -> None:
     """List the runs, oldest first, with the config keys that differ between them."""
-    if root and not root.exists() and not (find_project().runs / root).exists():
-        raise RunError(f"There is no folder {root}, here or in {find_project().runs}.")
     root = (root if root and root.exists() else find_project().runs / (root or "")).resolve()
     rows = rows_of(find_folders(root))
     rows = sorted_rows(matching(rows, where or ()), sort or "started", descending=reverse)

@@ -29,7 +29,7 @@ OURS, PEERS, STARTS = ("own", "fit"), ("fabric", "accelerate", "trainer"), 5
 class Contender:
     def __init__(self, name: str, workload: str, ranks: int) -> None:
         path = str(Path(f"{name}-{time.time_ns()}.counter").resolve())
-        self.counter, self.run = np.memmap(path, np.int64, "w+", shape=ranks), None
+        self.name, self.counter, self.run = name, np.memmap(path, np.int64, "w+", shape=ranks), None
         if name in OURS:
             self.run = ek.launch(job_config(name, workload, counter=path), nproc=ranks)
             roots = [psutil.Process(until(lambda: read_status(Folder(self.run.dir)).pid))]
@@ -62,6 +62,9 @@ class Contender:
         before, began = int(self.counter[0]), time.perf_counter()
         self.signal(signal.SIGCONT)
         time.sleep(seconds)
+        if self.counter[0] == before:  # the turn then counts in full, however long it gets
+            print(f"{self.name} took no step in {seconds} s.", file=sys.stderr)
+            until(lambda: self.counter[0] > before, 60)
         steps, took = int(self.counter[0]) - before, time.perf_counter() - began
         self.signal(signal.SIGSTOP)
         return took / steps

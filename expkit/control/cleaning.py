@@ -77,11 +77,9 @@ def remove_run(run: RunRecord, *, dry_run: bool) -> Freed:
             remark = f"{run.name} stays, with its pinned checkpoints. Unpin them to delete it all."
             return _free(folder, run.checkpoints, dry_run, remark)
         own = [path for path in files_of_run(folder) if path.exists()]
-        if others := {*folder.path.iterdir()} - {*own}:
-            remark = f"{folder.path} stays, since it holds other things, such as {min(others).name}."
-            freed = Freed(own, size_of_run(folder), dry_run, remark)
-        else:
-            freed = Freed([folder.path], size_of_run(folder), dry_run)
+        others = {*folder.path.iterdir()} - {*own}
+        remark = f"{folder.path} stays, since it holds other things, such as {min(others).name}." if others else ""
+        freed = Freed(own if others else [folder.path], size_of_run(folder), dry_run, remark)
         if not dry_run:
             delete_run(folder)
         return freed

@@ -69,10 +69,10 @@ class Recorder:
                 steps, names, values, times = zip(*rows, strict=True)
                 self.writer.write(steps, names, numbers := fetch(list(values)), times)
                 if self.note and math.isnan(sum(numbers)):
-                    self._note_first(self.note, zip(steps, names, numbers, strict=True))
+                    self._note_first_nan(zip(steps, names, numbers, strict=True))
 
-    def _note_first(self, note: Callable[[str], None], rows: Iterable[tuple[int, str, float]]) -> None:
+    def _note_first_nan(self, rows: Iterable[tuple[int, str, float]]) -> None:
         for step, name, number in rows:
-            if "loss" in name and math.isnan(number):
+            if self.note and "loss" in name and math.isnan(number):
+                self.note(f"`{name}` was NaN at step {step}.")
                 self.note = None
-                return note(f"`{name}` was NaN at step {step}.")

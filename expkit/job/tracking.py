@@ -52,11 +52,12 @@ def state_of(kind: str, thing: Any) -> Any:
 # %% ../../nbs/job/19_tracking.ipynb #bb389482
 def frozen_mark(module: nn.Module, keys: list[str]) -> str | None:
     """A digest of a few hundred values from each of these tensors, since a backbone takes seconds to read whole."""
-    tensors = list(map(clean_state(module).get, keys)) if keys else []
-    plain = [t for t in tensors if type(t) is torch.Tensor and t.layout == torch.strided]
-    if not keys or len(plain) < len(keys) or any(t.is_meta or t.is_quantized for t in plain):
+    if not keys:
         return None
-    return fingerprint([t.flatten()[:: t.numel() // 256 + 1] for t in plain])
+    tensors: list[Any] = list(map(clean_state(module).get, keys))
+    if any(type(t) is not torch.Tensor or t.layout != torch.strided or t.is_meta or t.is_quantized for t in tensors):
+        return None
+    return fingerprint([t.flatten()[:: t.numel() // 256 + 1] for t in tensors])
 
 
 def _restore_module(name: str, module: nn.Module, state: dict[str, Any], skipped: list[str]) -> None:

@@ -1,7 +1,9 @@
 """Run folders of every format version open, and resume, in this release."""
 
 import json
+import os
 import shutil
+import sys
 
 import pytest
 import torch
@@ -42,3 +44,25 @@ def test_newer_format_is_turned_away(stored):
     (stored.dir / "run.json").write_text(json.dumps({**info, "format": FORMAT + 1}))
     with pytest.raises(ek.RunError, match="Upgrade"):
         ek.open_run(stored.dir)
+
+
+@pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="the functions were pickled by Python 3.11")
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_stored_run_from_cells_ends_as_it_would_have_in_its_release(strategy, project, monkeypatch):
+    """Three ranks, stopped in mid-epoch. Beside each lies what its release made of the same run, unbroken."""
+    monkeypatch.setenv("ATEN_CPU_CAPABILITY", "default")  # as when it was stored: no kernel depends on the processor
+    stored = REPO / "tests/data/format-1-cells"
+    unbroken = json.loads((stored / f"{strategy}-unbroken.json").read_text())
+    same_kernels = (unbroken["torch"], unbroken["machine"]) == (torch.__version__, os.uname().machine)
+    tolerance = 0 if same_kernels else 1e-4
+
+    run = ek.open_run(shutil.copytree(stored / strategy, project / "stored"))
+    assert (run.status, run.step) == ("stopped", 4)
+    replayed = run.fork(step=2)  # from the start, with no checkpoint to go by
+    for each in (replayed, run.resume()):
+        each.wait()
+        state = each.last.load()
+        for part in ("model", "ema"):
+            expected = {name: torch.tensor(values) for name, values in unbroken[part].items()}
+            torch.testing.assert_close(state[part], expected, rtol=0, atol=tolerance)
+        assert list(each.metrics()["train/loss"]) == pytest.approx(unbroken["loss"], rel=0, abs=tolerance)

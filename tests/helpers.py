@@ -48,9 +48,14 @@ def is_alive(pid):
 
 
 def pids_of(run):
-    """The supervisor and all that descends from it."""
+    """The supervisor and all that descends from it. Some end by themselves, such as the `git` that it asks."""
     supervisor = psutil.Process(status_of(run).pid)
     return [supervisor.pid, *(child.pid for child in supervisor.children(recursive=True))]
+
+
+def lasting_pids(run):
+    """The supervisor and the ranks, which live as long as the run does."""
+    return [status_of(run).pid, *status_of(run).rank_pids]
 
 
 def assert_same(a, b, where="state"):

@@ -187,7 +187,8 @@ def test_term_to_every_process_saves_and_stops():
 
     reach(run := ek.launch({}, train, nproc=2), 2)
     for pid in reversed(pids_of(run)):
-        os.kill(pid, signal.SIGTERM)
+        with contextlib.suppress(ProcessLookupError):  # the ranks may have stopped by the time of the last
+            os.kill(pid, signal.SIGTERM)
     with pytest.raises(ek.RunStopped):
         run.wait()
     assert run.last.step == run.step

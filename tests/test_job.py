@@ -2,6 +2,8 @@
 
 import copy
 import re
+import threading
+import time
 
 import jobs
 import pytest
@@ -126,6 +128,28 @@ def test_one_rank_alone_is_diagnosed(mistake, culprit):
 
     named = "`job.evaluate`" if "evaluate" in mistake else "`break`"
     with pytest.raises(ek.RunFailed, match=f"out of step: .*rank {culprit} [^,]*(, by )?{named}"):
+        ek.launch({}, train, nproc=2).wait(60)
+
+
+@pytest.mark.parametrize("then", ["next epoch", "evaluate"])
+def test_break_is_named_however_slowly_it_is_noticed(then):
+    def train(job):
+        result = job._rank.peers.result
+
+        def as_on_a_busy_machine(joined):
+            if threading.current_thread() is not threading.main_thread():
+                time.sleep(1)
+            return result(joined)
+
+        job._rank.peers.result = as_on_a_busy_machine
+        for _ in job.epochs(3):
+            for _ in job.batches(X, batch_size=4):
+                if job.rank == 0:
+                    break
+            if then == "evaluate":
+                job.evaluate(lambda x: {"x": x}, X, batch_size=4)
+
+    with pytest.raises(ek.RunFailed, match="rank 0 left the epoch's pass in step 1, by `break`"):
         ek.launch({}, train, nproc=2).wait(60)
 
 

@@ -11,7 +11,7 @@ import jobs
 import psutil
 import pytest
 import torch
-from helpers import assert_same_run, pids_of, plain_environment, reach
+from helpers import assert_same_run, lasting_pids, pids_of, plain_environment, reach
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import expkit as ek
@@ -35,7 +35,12 @@ def test_runs_at_once_share_nothing_and_listen_on_loopback_only():
     addresses = []
     for run in runs:
         reach(run, 1)
-        sockets = [c for pid in pids_of(run) for c in psutil.Process(pid).net_connections()]
+        sockets = []
+        for pid in pids_of(run):
+            try:
+                sockets += psutil.Process(pid).net_connections()
+            except psutil.NoSuchProcess:
+                assert pid not in lasting_pids(run)
         addresses += [c.laddr for c in sockets if c.status == "LISTEN"]
     assert runs[0].dir != runs[1].dir and ek.runs() == runs
     assert len(set(addresses)) == len(addresses) and {address.ip for address in addresses} == {"127.0.0.1"}

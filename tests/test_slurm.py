@@ -9,7 +9,7 @@ import cluster
 import jobs
 import pytest
 from cluster import ask
-from helpers import EXPKIT, assert_same_run, cli, plain_environment, reach, status_of, until
+from helpers import EXPKIT, assert_same_run, cli, plain_environment, reach, require_program, status_of, until
 from jobs import config
 
 import expkit as ek
@@ -86,6 +86,26 @@ def test_run_goes_from_here_to_the_cluster_through_preemption_and_the_time_limit
     assert (run.status, run.step, state_of(run)) == ("stopped", 15, "CANCELLED")
     assert run.resume().wait() == 20
     assert_same_run(run, whole)
+
+
+@pytest.mark.parametrize("trouble", ["is slow to exit", "fails at first"])
+def test_run_is_requeued_though_scontrol(trouble, slurm, project, monkeypatch):
+    """The requeue sends TERM to the whole job. On a busy machine, that reaches `scontrol` before it has exited."""
+    real = require_program("scontrol")
+    scripts = {
+        "is slow to exit": f'{real} "$@"\nwhile squeue -h -t RUNNING | grep -q .; do :; done\nkill -TERM $$\nexit 1',
+        "fails at first": f'mkdir {project}/asked 2>/dev/null && exit 1\nexec {real} "$@"',
+    }
+    (project / "bin").mkdir()
+    (project / "bin/scontrol").write_text(f"#!/bin/sh\n{scripts[trouble]}\n")
+    (project / "bin/scontrol").chmod(0o755)
+    jobs.plant(3, "await")
+    with monkeypatch.context() as patch:
+        patch.setenv("PATH", f"{project}/bin:{os.environ['PATH']}")
+        run = ek.launch(config(), jobs.flat, slurm=True)
+    at_step(3, lambda: os.kill(status_of(run).pid, signal.SIGUSR2))
+    until(lambda: state_of(run) in ("PENDING", "COMPLETED"))
+    assert (state_of(run), run.status, run.last.step) == ("PENDING", "queued", 3)
 
 
 def test_launch_returns_a_queued_run_and_scancel_saves_it(slurm, monkeypatch):

@@ -76,7 +76,8 @@ def heir_of(journal: Journal, step: int, name: str, dir: Any, **info: Any) -> It
         try:
             write_status(folder, Status(state="starting", step=step))
             inherit(journal, folder, step)
-            folder.write_info(name=name, config=journal.info["config"], pins=journal.info["pins"], **info)
+            inherited = {"config": journal.info["config"], "pins": journal.info["pins"], "numerics": journal.numerics}
+            folder.write_info(name=name, **inherited, **info)
             write_whole(folder.config, dump_yaml(journal.config(step)))
             yield folder, lock
         except Exception:

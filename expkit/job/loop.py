@@ -162,6 +162,7 @@ def _end_epoch(loop: "Loop") -> None:
         raise RuntimeError("Each epoch of `job.epochs` must loop over `job.batches`, which counts the steps.")
     if unfinished := loop.current():
         unfinished.close()
+    loop.rank.check_announced()  # before the boundary, after which the others would only learn that this rank went on
     loop.rank.link.counters[COMPLETED] = loop.position.step
     if loop.epoch_over or not loop.done:
         _turn_epoch(loop.position)

@@ -9,6 +9,7 @@ __all__ = ['WENT_ON', 'Orders', 'Peers', 'disagreement']
 import collections
 import threading
 import time
+from collections.abc import Callable
 from typing import Any
 
 from .board import Board
@@ -52,9 +53,13 @@ class Orders:
 
 # %% ../../nbs/job/04_peers.ipynb #231f01aa
 class Peers:
-    """The other ranks, as far as this one can ask them anything."""
+    """The other ranks, as far as this one can ask them anything.
 
-    def __init__(self, board: Board) -> None:
+    `check_earlier` raises what an earlier poll has found, so that a later one is not taken for the cause.
+    """
+
+    def __init__(self, board: Board, check_earlier: Callable[[], None] = lambda: None) -> None:
+        self.check_earlier = check_earlier
         self.board, self.orders, self.lock = board, Orders(board), threading.Lock()
         self.phase = self.polls = 0
         self.asked: list[tuple[int, str]] = []
@@ -102,6 +107,7 @@ class Peers:
         """Every rank's word. `label` says what they all must be doing, as in "called `job.evaluate`"."""
         if self.board.world_size == 1:
             return [word]
+        self.check_earlier()
         self.insist(present := self.result(self.join(label, word)))
         return [word for _, word in present.values()]
 

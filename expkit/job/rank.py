@@ -61,7 +61,9 @@ class Rank:
         self.evaluating = open_checkpoint(Path(evaluated)) if evaluated else None
         self.saved = self.restored.meta if self.restored else {}
         self.position = Position(**self.saved.get("position", {}))
-        self.peers = Peers(Board(store, self.index, self.world_size, seconds(self.settings.timeout)))
+        self.peers = Peers(
+            Board(store, self.index, self.world_size, seconds(self.settings.timeout)), self.check_announced
+        )
         self.recorder = Recorder(MetricWriter(self.folder, self.attempt, self.index, entry["time"]), self.note)
         self.recorder.muted = bool(self.restored)
         self.began: float = time.monotonic() - self.saved.get("elapsed", 0.0)

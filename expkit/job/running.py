@@ -17,7 +17,7 @@ import torch.distributed as dist
 
 from ..config.run_settings import RunSettings
 from .job import Job
-from .link import COMPLETED, FLUSHED, Halt, OutOfStep
+from .link import COMPLETED, FLUSHED, ROWS, Halt, OutOfStep
 from .rank import Rank
 from .sharding import HINT
 from ..store.disk import RunError
@@ -37,6 +37,14 @@ def configure_torch(settings: RunSettings) -> None:
     torch.autograd.set_detect_anomaly(settings.detect_anomaly)
 
 # %% ../../nbs/job/38_running.ipynb #c56995fc
+def _flush(rank: Rank) -> None:
+    counters = rank.link.counters
+    completed = counters[COMPLETED]
+    rank.recorder.flush()
+    counters[ROWS] = rank.recorder.writer.rows
+    counters[FLUSHED] = completed
+
+
 def _pulse(job: Job, ending: threading.Event) -> None:
     rank, loop, link = job._rank, job._loop, job._rank.link
     try:
@@ -47,9 +55,7 @@ def _pulse(job: Job, ending: threading.Event) -> None:
                 ending.wait(0.25)
             if rank.recorder.waiting and loop.watcher.stage == "before":
                 link.send("busy")
-            completed = link.counters[COMPLETED]
-            rank.recorder.flush()
-            link.counters[FLUSHED] = completed
+            _flush(rank)
             if loop.departure:
                 loop.departure.serve_orders()
             if rank.index == 0 and loop.settled and loop.watcher.stage == "during":
@@ -79,7 +85,7 @@ def open_job(rank: Rank) -> Iterator[Job]:
         if rank.recorder.waiting and job._loop.watcher.stage == "before":
             rank.link.send("busy")
         with contextlib.suppress(Exception):  # if this fails, there is an earlier error to report
-            rank.recorder.flush()
+            _flush(rank)
 
 # %% ../../nbs/job/38_running.ipynb #4a79f48f
 def _to_cpu(tensor: torch.Tensor, where: str) -> torch.Tensor:

@@ -14,6 +14,7 @@ import socket
 import sys
 import threading
 import time
+from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
@@ -25,8 +26,8 @@ from .ranks import Ranks, adopt_orphans
 from .rendezvous import Line
 from .worker import Venue
 from .worlds import World
-from ..store.disk import RunError
-from ..store.folder import Folder
+from ..store.disk import RunError, list_names
+from ..store.folder import INFO
 from ..store.status import SILENCE
 from ..store.waiting import until
 
@@ -38,8 +39,9 @@ def start_rank(world: World, order: dict[str, Any], locks: list[int]) -> Ranks:
     )
     here: dict[str, Any] = {"local_rank": world.local_rank, "device": placement.device(world.local_rank)}
     assignment = dataclasses.replace(Assignment(**order["assignment"]), rank=world.rank, **here)
+    folder = Path(assignment.folder)
     try:  # a network file system may take a moment to show a new folder
-        until(lambda: Folder(assignment.folder).exists() or None, 30)
+        until(lambda: (folder.name in list_names(folder.parent) and INFO in list_names(folder)) or None, 30)
     except TimeoutError:
         raise RunError(
             f"{socket.gethostname()} does not see {assignment.folder}. All ranks need that folder."

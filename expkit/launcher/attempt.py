@@ -15,10 +15,11 @@ from collections.abc import Callable
 from typing import Any
 
 from ..config.spans import seconds
-from ..job.link import COMPLETED, DUMP, FLUSHED, STEERING_SIGNALS, TICKS
+from ..job.link import COMPLETED, DUMP, STEERING_SIGNALS, TICKS
 from ..job.watching import NO_LOOP
 from .causes import Failure, first_cause
 from .desk import Desk
+from .flushes import FlushTracker
 from .keeper import Keeper
 from .output import Output, format_stack
 from .planning import Plan
@@ -186,7 +187,7 @@ def report(attempt: "Attempt") -> None:
         status.stall = f"No progress for {idle:.0f} s.\n{attempt.heard.stacks()}"
         keeper.log("WARNING", status.stall)
     if attempt.committed and not plan.is_probe:
-        status.flushed = min(counters[FLUSHED] for counters in ranks.counters)
+        status.flushed = attempt.flushes.update(ranks.counters)
     keeper.tick(step)
     if attempt.committed:
         keeper.export(plan, status.flushed)
@@ -202,6 +203,7 @@ class Attempt:
         self.desk, self.confirmed = Desk(plan, keeper, ranks.tell), plan.order is None
         self.committed, self.work, self.moved = plan.ticket is None, 0, time.monotonic()
         self.failure: Failure | None = None
+        self.flushes = FlushTracker(keeper.folder, plan.entry["attempt"], plan.entry["step"] - 1)
 
     @property
     def settled(self) -> bool:
@@ -240,6 +242,7 @@ class Attempt:
         self.heard.output.close()
         if not self.keeper.orphaned:
             once()
+            self.flushes.wait(self.ranks.counters, 1 if state == "failed" else 60)
         report(self)
         loopless = not self.heard.done.get(0, {}).get("looped") if state == "finished" else self.heard.counts["busy"]
         if state != "failed" and loopless and not self.plan.checkpoint and (state == "finished" or not self.settled):

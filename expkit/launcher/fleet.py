@@ -14,6 +14,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from ..job.link import new_counters
 from .agents import Agent
 from .causes import VANISHED
 from .planning import Plan
@@ -26,7 +27,7 @@ class Fleet:
 
     def __init__(self, agent: Agent, plan: Plan, lock: int) -> None:
         self.agent, self.line, self.serial, self.ranks = agent, agent.line, agent.serial + 1, range(agent.world.size)
-        self.counters: list[Any] = [[plan.entry["step"] - 1] * 2 + [0] for _ in self.ranks]
+        self.counters: list[Any] = [new_counters(plan.entry["step"] - 1) for _ in self.ranks]
         self.known: list[dict[str, Any]] = [{"pid": 0, "code": None, "time": time.monotonic()} for _ in self.ranks]
         self.backlog: list[tuple[int, str, Any]] = []
         (assignments, venue), self.beat, agent.locks = assign(plan), time.monotonic(), [lock]

@@ -18,6 +18,7 @@ from .planning import Plan
 from ..store.commands import reply
 from ..store.folder import Folder
 from ..store.journal import Journal
+from ..store.locks import stand_in
 from ..store.logs import SUPERVISOR, write_log
 from ..store.space import take_stock
 from ..store.status import Status, write_status
@@ -45,6 +46,7 @@ class Keeper:
         self.history: collections.deque[tuple[float, int]] = collections.deque(maxlen=20)
         self.unanswered: dict[str, dict[str, Any]] = {}  # by ticket; a restart serves them again
         self.published = self.exported = 0.0
+        self.locked_file: os.stat_result | None = None
 
     def begin(self, plan: Plan) -> None:
         """A new attempt."""
@@ -59,7 +61,11 @@ class Keeper:
     def orphaned(self) -> bool:
         """Whether the folder was deleted or moved under the run."""
         try:
-            return not os.path.samestat(os.stat(self.folder.lock), os.fstat(self.lock))
+            found, locked = os.stat(self.folder.lock), os.fstat(self.lock)
+            if self.locked_file is None:  # by now; a stand-in may be cleaned out of /tmp during a long run
+                ours = os.path.samestat(found, locked) or os.path.samestat(stand_in(self.folder.lock).stat(), locked)
+                self.locked_file = found if ours else locked
+            return not os.path.samestat(found, self.locked_file)
         except OSError as error:
             return isinstance(error, FileNotFoundError)
 

@@ -24,7 +24,7 @@ import torch.distributed as dist
 import torch.multiprocessing
 
 from ..config.spans import seconds
-from ..job.link import Assignment
+from ..job.link import Assignment, new_counters
 from .planning import Plan
 from .usage import Meter
 from .worker import CHANNELS, Venue, Wiring, rank_main
@@ -97,14 +97,13 @@ class Ranks:
         self.inherited = held if method == "fork" else []
         self.sources: dict[Any, tuple[int, str]] = {}
         self.pipes: list[Any] = []
-        self.counters = [self.context.RawArray("q", 3) for _ in assignments]
+        self.counters = [self.context.RawArray("q", new_counters(each.entry["step"] - 1)) for each in assignments]
         self.processes = [self._start(index, assignment) for index, assignment in enumerate(assignments)]
         self.pids = [process.pid for process in self.processes]
         self.usage = Meter(self.pids, tuple(venue.gpus[int(a.device[5:])] for a in assignments if venue.gpus)).read
         self.stores = [open_store(listener) for listener in listeners]
 
     def _start(self, index: int, assignment: Assignment) -> Any:
-        self.counters[index][:2] = [assignment.entry["step"] - 1] * 2
         pairs = {name: self.context.Pipe(duplex=name == "events") for name in ("events", *CHANNELS)}
         self.sources |= {ours: (index, name) for name, (ours, _) in pairs.items()}
         self.pipes.append(pairs["events"][0])

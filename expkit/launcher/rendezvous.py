@@ -22,7 +22,7 @@ from ..config.run_settings import RunSettings
 from ..config.spans import seconds
 from .ranks import open_store
 from .worlds import World
-from ..store.disk import RunError, read_json, write_json
+from ..store.disk import RunError, list_names, read_json, write_json
 from ..store.waiting import Found, until
 
 # %% ../../nbs/launcher/28_rendezvous.ipynb #fd3e2efd
@@ -62,6 +62,10 @@ def _serve(world: World, address: str | None, note: Path) -> Line:
     return line
 
 
+def _announced(note: Path) -> str | None:
+    return read_json(note).get("address") if note.name in list_names(note.parent) else None
+
+
 def _connect(address: str | None) -> Line | None:
     host, _, port = (address or ":0").rpartition(":")
     with contextlib.suppress(OSError, dist.DistError):
@@ -97,7 +101,7 @@ def rendezvous(world: World, settings: RunSettings, shared: Path) -> Line:
         line = _serve(world, address, note)
     else:
         where = f"at {address}" if address else f"to write {note}. All ranks must see that folder"
-        line = wait(lambda: _connect(address or read_json(note).get("address")), lambda: f"rank 0 {where}")
+        line = wait(lambda: _connect(address or _announced(note)), lambda: f"rank 0 {where}")
     if world.rank:
         line.store.set(f"expkit/hello/{world.rank}", token := secrets.token_hex(8))
         wait(lambda: line.store.check([f"expkit/welcome/{token}"]), lambda: "rank 0 to answer")

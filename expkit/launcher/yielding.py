@@ -7,6 +7,7 @@ __all__ = ['hindrance', 'give_way']
 
 # %% ../../nbs/launcher/21_yielding.ipynb #7d697657
 import signal
+import time
 
 from .keeper import Keeper
 from ..store.journal import Journal
@@ -24,15 +25,26 @@ def hindrance(keeper: Keeper) -> str | None:
 def give_way(keeper: Keeper) -> None:
     """The last word of a job that was told to end."""
     job = ask_about(number := str(keeper.status.job))
-    running, warned = not job or job.state == "RUNNING", signal.SIGUSR2 in keeper.stopped_by
+    warned = signal.SIGUSR2 in keeper.stopped_by
+    running = job is not None and job.state == "RUNNING"
+    preempted = job is not None and job.preempted
     if why := hindrance(keeper):
         keeper.note(f"Its SLURM job was told to end, and it was not requeued: {why}.")
-    if why or (running and not warned and not (job and job.preempted)):
+    if why or (running and not warned and not preempted):  # someone has sent TERM by hand
         return keeper.conclude("stopped", None)
     keeper.status.interrupted = True
     keeper.conclude("queued", None)
-    timed_out = warned or (job and job.reason == "TimeLimit")  # the limit may pass while it saves
-    worked, text = slurm("scontrol", "requeue", number) if running or timed_out else (True, "")
-    if running and not worked:
-        keeper.note(f"SLURM did not requeue job {number}: {text}")
-        keeper.conclude("stopped", None)
+    timed_out = warned or (job is not None and job.reason == "TimeLimit")  # the limit may pass while it saves
+    if running or timed_out:
+        _requeue(keeper, number)
+
+
+def _requeue(keeper: Keeper, number: str) -> None:
+    """The run stays `queued` whatever `scontrol` says, since a request may arrive though its answer does not."""
+    for pause in (0, 1, 3):
+        time.sleep(pause)
+        worked, text = slurm("scontrol", "requeue", number)
+        if worked or ((job := ask_about(number)) and job.state in ("PENDING", "COMPLETING")):
+            return
+    keeper.note(f"SLURM did not confirm that job {number} is requeued: {text}")
+    keeper.publish()

@@ -10,14 +10,13 @@ __all__ = ['STATE', 'BUILT', 'META', 'SUMS', 'PINNED', 'OTHER_FROZEN', 'Model', 
 import contextlib
 import hashlib
 import math
-import os
 import re
 import warnings
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-from .disk import RunError, read_json
+from .disk import RunError, list_names, read_json, retry_stale
 from .folder import Folder
 from .keys import load_clean
 from .likeness import SourceWarning, changed_classes
@@ -35,6 +34,7 @@ def rank_file(rank: int) -> str:
     return f"rank{rank}.pt"
 
 
+@retry_stale
 def find_damage(path: Path) -> str | None:
     """What is wrong with the checkpoint at `path`, by its checksums."""
     name = SUMS
@@ -149,11 +149,10 @@ def open_checkpoint(path: Path) -> Checkpoint:
     return Checkpoint(int(named[1]) if named else meta.get("step", 0), path, meta)
 
 
+@retry_stale
 def list_checkpoints(folder: Folder) -> list[Checkpoint]:
     """Oldest first. One that is being written or removed has another name, and is not seen."""
-    names: list[str] = []
-    with contextlib.suppress(FileNotFoundError):
-        names = [name for name in os.listdir(folder.checkpoints) if re.fullmatch(r"step-\d+", name)]
+    names = [name for name in list_names(folder.checkpoints) if re.fullmatch(r"step-\d+", name)]
     found = [open_checkpoint(folder.checkpoints / name) for name in names]
     return sorted((c for c in found if c.meta or c.path.exists()), key=lambda c: c.step)
 

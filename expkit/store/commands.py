@@ -7,12 +7,12 @@ __all__ = ['send', 'new_ticket', 'receive', 'reply', 'take_reply']
 
 # %% ../../nbs/store/07_commands.ipynb #3fbadabc
 import contextlib
-import os
 import secrets
 import time
+from pathlib import Path
 from typing import Any
 
-from .disk import read_json, write_json
+from .disk import list_names, read_json, retry_stale, write_json
 from .folder import Folder
 
 # %% ../../nbs/store/07_commands.ipynb #3325de3b
@@ -28,14 +28,19 @@ def new_ticket() -> str:
     return f"{time.time_ns()}-{secrets.token_hex(3)}"
 
 
+@retry_stale
+def _remove(path: Path) -> None:
+    path.unlink(missing_ok=True)
+
+
 def receive(folder: Folder) -> list[dict[str, Any]]:
     """Take the waiting requests, oldest first."""
     requests = []
     with contextlib.suppress(OSError):
-        for name in sorted(os.listdir(folder.commands)):
+        for name in sorted(list_names(folder.commands)):
             if name.endswith(".request"):
                 request = read_json(folder.commands / name)
-                (folder.commands / name).unlink()
+                _remove(folder.commands / name)
                 requests += [request] if "action" in request else []
     return requests
 
@@ -48,6 +53,8 @@ def reply(folder: Folder, ticket: str, **answer: Any) -> None:
 def take_reply(folder: Folder, ticket: str) -> dict[str, Any]:
     """The answer, or an empty mapping while there is none."""
     path = folder.commands / f"{ticket}.reply"
+    if path.name not in list_names(folder.commands):
+        return {}
     if answer := read_json(path):
-        path.unlink()
+        _remove(path)
     return answer

@@ -9,14 +9,12 @@ __all__ = ['copy_checkpoint', 'inherit']
 import shutil
 from pathlib import Path
 
-import numpy as np
-
 from .checkpoints import PINNED, Checkpoint
 from .code import SavedCode
 from .disk import append_record, link_or_copy, read_records
 from .folder import Folder
 from .journal import Journal
-from .metrics import RECORD, attempt_files
+from .metrics import attempt_files, read_rows
 
 # %% ../../nbs/store/24_history.ipynb #0dcb83b4
 def copy_checkpoint(checkpoint: Checkpoint, target: Path) -> None:
@@ -29,7 +27,7 @@ def copy_checkpoint(checkpoint: Checkpoint, target: Path) -> None:
 
 def _copy_logged(source: Folder, target: Folder, attempt: int, step: int) -> None:
     for path in attempt_files(source, attempt):
-        rows = np.fromfile(path, RECORD, path.stat().st_size // RECORD.itemsize)
+        rows = read_rows(path)
         rows[rows["step"] <= step].tofile(target.metrics / path.name)
     for path in attempt_files(source, attempt, "names"):
         shutil.copy(path, target.metrics)

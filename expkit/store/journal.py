@@ -88,6 +88,11 @@ class Journal:
         return self.folder.info()
 
     @property
+    def numerics(self) -> int:
+        """The value of `NUMERICS` when the run, or the run that it was forked from, was launched."""
+        return int(self.info.get("numerics", 1))
+
+    @property
     def is_script(self) -> bool:
         """Whether `exec` started the run, which then has no loop or state that the kit knows."""
         return "script" in self.info

@@ -14,6 +14,7 @@ import re
 import socket
 from pathlib import Path
 
+from .disk import list_names, retry_stale
 from .folder import Folder
 
 # %% ../../nbs/store/08_logs.ipynb #5a3ff977
@@ -47,9 +48,13 @@ class LogTail:
 
     def read(self) -> list[str]:
         """The whole lines written since the last call."""
-        paths = sorted(self.folder.logs.glob("*.log")) if self.rank is None else [log_path(self.folder, self.rank)]
+        if self.rank is None:
+            paths = [self.folder.logs / name for name in sorted(list_names(self.folder.logs)) if name.endswith(".log")]
+        else:
+            paths = [log_path(self.folder, self.rank)]
         return list(heapq.merge(*map(self._read, paths), key=lambda line: line[:23]))
 
+    @retry_stale
     def _read(self, path: Path) -> list[str]:
         try:
             with path.open("rb") as file:

@@ -11,7 +11,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from .disk import append_record, read_records, write_whole
+from .disk import append_record, read_records, retry_stale, write_whole
 from .folder import Folder
 from .journal import Journal
 
@@ -38,6 +38,7 @@ def write_media(folder: Folder, attempt: int, rank: int, step: int, name: str, k
     append_record(folder.media / f"attempt{attempt}-rank{rank}.jsonl", entry, durable=False)
 
 
+@retry_stale
 def list_media(folder: Folder) -> list[Media]:
     """The items by step. Of ranks that logged the same name in the same step, the lowest counts."""
     found: dict[tuple[int, str], Media] = {}

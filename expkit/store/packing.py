@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from ..config.tree import plain
+from .disk import retry_stale
 
 # %% ../../nbs/store/14_packing.ipynb #79ebcb14
 TAG = "__expkit__"
@@ -104,6 +105,7 @@ def load_weights_only(path: Path) -> Any:
         return torch.load(path, map_location="cpu", weights_only=True)
 
 
+@retry_stale
 def load_packed(path: Path, *, mmap: bool = False) -> Any:
     """Read a file of packed state. No code in it can run."""
     import torch

@@ -10,7 +10,7 @@ import contextlib
 import json
 from typing import Any
 
-from .disk import read_json, write_json
+from .disk import list_names, read_json, write_json
 from .folder import Folder
 
 # %% ../../nbs/store/23_results.ipynb #f09971c2
@@ -28,7 +28,7 @@ def write_result(folder: Folder, packed: Any) -> None:
 
 def read_result(folder: Folder) -> Any:
     """The stored value, or None."""
-    if not folder.result.exists():
+    if folder.result.name not in list_names(folder.path):
         return read_json(folder.plain_result).get("result")
     from expkit.store.packing import load_packed
 

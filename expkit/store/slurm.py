@@ -39,8 +39,10 @@ class SlurmJob:
 # %% ../../nbs/store/05_slurm.ipynb #e9f416f3
 def slurm(*command: str) -> tuple[bool, str]:
     """Whether one of SLURM's commands worked, and what it printed."""
+    # SLURM signals every process of a job that it ends, and so also the very `scontrol` that has asked it to.
+    shielded = ["/bin/sh", "-c", 'trap "" TERM USR1 USR2; exec "$@"', "sh", *command]
     try:
-        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=30)
+        done = subprocess.run(shielded, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=30)
     except (OSError, subprocess.TimeoutExpired) as error:
         return False, str(error)
     return not done.returncode, (done.stderr if done.returncode else done.stdout).strip()

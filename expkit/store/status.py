@@ -8,7 +8,6 @@ __all__ = ['LIVE', 'HALTED', 'SILENCE', 'SCRIPT', 'Status', 'write_status', 'sto
 
 # %% ../../nbs/store/06_status.ipynb #b6930fb2
 import dataclasses
-import fcntl
 import json
 import os
 import socket
@@ -16,9 +15,9 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
-from .disk import RunError, read_json, write_json
+from .disk import FileSystemError, RunError, read_json, write_json
 from .folder import Folder
-from .locks import is_held
+from .locks import acquire, is_held
 from .slurm import last_words, look_up
 
 # %% ../../nbs/store/06_status.ipynb #92d5c0a0
@@ -132,24 +131,24 @@ def read_status(folder: Folder) -> Status:
 # %% ../../nbs/store/06_status.ipynb #a902d698
 def claim(folder: Folder) -> int:
     """Become the run's owner, for as long as the returned descriptor is open in some process."""
-    try:
-        descriptor = os.open(folder.lock, os.O_RDWR | os.O_CREAT, 0o666)
-    except OSError as error:
-        raise RunError(f"Cannot write to {folder.path}: {error.strerror}.") from None
     started = time.monotonic()
     while True:
         status = stored_status(folder)
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
+            descriptor = acquire(folder.lock)
+        except FileSystemError:
+            raise
+        except OSError as error:
+            raise RunError(f"Cannot write to {folder.path}: {error.strerror}.") from None
+        if descriptor is None:
             # Readers hold the lock for an instant, and an owner for a moment after its last word.
             if time.monotonic() - started < (0.2 if status.state in LIVE else 5):
                 time.sleep(0.005)
                 continue
+        elif _beats_elsewhere(status):
+            os.close(descriptor)
         else:
-            if not _beats_elsewhere(status):
-                return descriptor
-        os.close(descriptor)
+            return descriptor
         refusal = f"{folder.path} is already running on {status.host or 'this host'}. Stop it first, or watch it."
         if _beats_elsewhere(status) and (silent := time.time() - status.time) > 2:
             refusal += f" It has been silent for {silent:.0f} s. If that host is gone, try again after {SILENCE:.0f} s."

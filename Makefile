@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST_ARGS ?=
 
-.PHONY: demo test lab lint export bench faults
+.PHONY: demo test lab lint export bench faults gpu-check
 
 $(VENV)/.ready: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "expkit needs Python 3.11 or later: make PYTHON=...")'
@@ -43,3 +43,7 @@ bench: $(VENV)/.ready
 
 faults: $(VENV)/.ready
 	$(BIN)/python benchmarks/faults.py
+
+# For a machine with a GPU. It installs nothing: $(PYTHON) must have the core dependencies and pytest.
+gpu-check:
+	$(PYTHON) benchmarks/gpu_check.py $(GPU_CHECK_ARGS)

@@ -4,13 +4,14 @@ import dataclasses
 from pathlib import Path
 
 from expkit.config import fit_settings as fit
-from expkit.config.run_settings import CheckpointSettings, PlannedEdit, RunSettings, WandbSettings
+from expkit.config.run_settings import CheckpointSettings, DdpSettings, PlannedEdit, RunSettings, WandbSettings
 from expkit.config.schema import describe, options
 from expkit.config.values import show_value
 
 SECTIONS = {
     "run": RunSettings,
     "run.checkpoint": CheckpointSettings,
+    "run.ddp": DdpSettings,
     "run.edits": PlannedEdit,
     "run.wandb": WandbSettings,
     "train": fit.TrainSettings,

@@ -7,7 +7,6 @@ import tempfile
 import psutil
 import pytest
 from helpers import REPO, is_alive
-from hypothesis import settings
 
 import expkit as ek
 from expkit.store.folder import Folder
@@ -18,8 +17,6 @@ os.environ["EXPKIT_WARM_START"] = "1"
 # Tests of CPU ranks mean the same on a machine with GPUs. The GPU tests bring the devices back.
 os.environ.setdefault("EXPKIT_TEST_GPUS", os.environ.get("CUDA_VISIBLE_DEVICES", "all"))
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
-# OpenMP's threads spin while they wait, which slows runs that share their cores many times over.
-os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 # Tests that run side by side must not queue behind each other. A spare serves one environment, so it is set once.
 LOCKS = tempfile.TemporaryDirectory(prefix="expkit-locks-")
 os.environ["EXPKIT_LOCKS"] = LOCKS.name
@@ -27,12 +24,16 @@ os.environ["EXPKIT_LOCKS"] = LOCKS.name
 # Where Python may not write bytecode, each of the tests' many processes would compile the package anew.
 compileall.compile_dir(REPO / "expkit", quiet=2)
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
-settings.load_profile("seeded")
+with contextlib.suppress(ImportError):  # `make gpu-check` does without
+    from hypothesis import settings
+
+    settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+    settings.load_profile("seeded")
 
 
 def pytest_collection_modifyitems(items):
     """The longest first, so that no worker is left alone with one at the end."""
+    items.sort(key=lambda item: item.path.parent.name != "gpu")  # together, since they take a spare of their own
     items.sort(key=lambda item: item.path.stem not in ("test_slurm", "test_worlds", "test_browser", "test_wheel"))
 
 

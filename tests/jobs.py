@@ -3,6 +3,7 @@
 import os
 import random
 import signal
+import threading
 import time
 from pathlib import Path
 
@@ -68,6 +69,10 @@ def fault(job):
     if kind == "raise":
         raise RuntimeError("planted fault")
     os.kill(os.getpid(), getattr(signal, kind))
+
+
+def wait_for_ever():
+    threading.Event().wait()
 
 
 def plant(step, kind):

@@ -105,8 +105,74 @@ def test_stall_shows_every_stack_and_stop_escalates():
 
 def test_collective_timeout_is_a_setting():
     plant(3, "hold")
-    with pytest.raises(ek.RunFailed, match=r"(?i)rank 0 raised .*time(d )?out"):
+    with pytest.raises(ek.RunFailed, match=r"(?i)rank 1 was stuck.*rank 0 raised .*time(d )?out") as caught:
         ek.launch({"run": {"timeout": "3s"}}, jobs.endless, nproc=2).wait()
+    assert caught.value.rank == 1 and "in fault" in caught.value.traceback
+
+
+@pytest.mark.parametrize("how", ["SIGABRT", "SIGSEGV", "SIGKILL", "exit"])
+def test_sudden_death_comes_with_the_end_of_standard_error(how):
+    def train(job):
+        if job.rank == 0:
+            jobs.wait_for_ever()
+        os.write(2, b"chatter\n" * 20_000 + b"free(): invalid pointer\n")
+        os._exit(3) if how == "exit" else os.kill(os.getpid(), getattr(signal, how))
+
+    with pytest.raises(ek.RunFailed, match=r"(?s)Rank 1 .*free\(\): invalid pointer") as caught:
+        ek.launch({}, train, nproc=2).wait(60)
+    assert len(caught.value.traceback.splitlines()) < 35
+    assert ("in train" in caught.value.traceback) == (how in ("SIGABRT", "SIGSEGV"))
+
+
+def test_running_out_of_host_memory_is_explained():
+    def train(job):
+        for _ in job.batches(range(8), batch_size=4):
+            torch.empty(2**60)
+
+    with pytest.raises(ek.RunFailed, match=r"in step 1, with .* in use .* Lower the `batch_size` of `job.batches`"):
+        ek.launch({}, train).wait()
+
+
+@pytest.mark.parametrize("how", ["uncaught", "in a with", "caught", "suppressed"])
+def test_state_is_copied_only_for_an_error_that_may_be_caught(how):
+    class Counter:
+        value = 0
+
+        def state_dict(self):
+            Path("copies").write_text(str(self.value))
+            return {"value": self.value}
+
+        def load_state_dict(self, state):
+            raise NotImplementedError
+
+    def train(job):
+        def loop():
+            for _ in job.batches(range(8), batch_size=1):
+                counter.value += 1
+                if job.step == 3:
+                    raise KeyError("enough")
+
+        job.track(counter=(counter := Counter()))
+        if how == "caught":
+            try:
+                loop()
+            except KeyError:
+                counter.value = 100
+            return
+        with contextlib.suppress(KeyError if how == "suppressed" else OSError):
+            if how != "uncaught":
+                return loop()
+        if how == "uncaught":
+            loop()
+
+    run = ek.launch({}, train)
+    if how in ("caught", "suppressed"):
+        run.wait()
+        assert run.last.load()["counter"] == {"value": 3}
+    else:
+        with pytest.raises(ek.RunFailed, match="enough"):
+            run.wait()
+        assert Path("copies").read_text() == "0"
 
 
 @pytest.mark.parametrize("target", ["supervisor", 0, 1])

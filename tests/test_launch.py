@@ -16,8 +16,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import expkit as ek
 from expkit.config.run_settings import RunSettings
-from expkit.launcher import shipping, snapshot
+from expkit.launcher import devices, gpus, shipping, snapshot
 from expkit.launcher.devices import count_cores, place
+from expkit.launcher.gpus import visibility_variables
 
 
 def test_digits_reaches_its_accuracy_and_tensorboard_reads_it(configs):
@@ -65,7 +66,7 @@ def test_counting_mig_slices_leaves_later_forks_usable():
     script = """
 import os, torch
 from unittest import mock
-from expkit.launcher.devices import count_gpus
+from expkit.launcher.gpus import count_gpus
 with mock.patch("os.path.exists", return_value=True):
     count_gpus()
 if not os.fork():
@@ -94,6 +95,43 @@ def test_gpus_are_counted_among_the_visible_ones(monkeypatch):
     assert place(RunSettings(), available=3).gpus == ("4", "5", "7")
     chosen = place(RunSettings(devices=[2, 0]), available=3)
     assert (chosen.world_size, chosen.gpus, chosen.device(1)) == (2, ("7", "4"), "cuda:1")
+
+
+def test_on_rocm_the_variable_of_hip_is_read_and_written(monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", "6.4")
+    monkeypatch.setenv("HIP_VISIBLE_DEVICES", "4,5,6,7")
+    chosen = place(RunSettings(devices=[2]), available=4).gpus
+    for name, value in visibility_variables(chosen).items():
+        monkeypatch.setenv(name, value)
+    assert chosen == ("6",) and torch.cuda._parse_visible_devices() == [6]
+
+
+def test_mac_is_told_that_its_gpu_is_not_used(monkeypatch):
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    monkeypatch.setattr(gpus, "list_cards", list)
+    monkeypatch.setattr(
+        gpus.os.path, "exists", lambda path, real=os.path.exists: "/dev/" not in str(path) and real(path)
+    )
+    monkeypatch.setattr(devices, "count_gpus", lambda: 0)
+    assert ek.launch({}, lambda job: 1, debug=True).notes == []  # the tests hide all GPUs, on purpose
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    assert "trains on the CPU. expkit does not use a Mac's GPU" in ek.launch({}, lambda job: 2, debug=True).notes[0]
+
+
+@pytest.mark.parametrize(("given", "spins"), [({}, False), ({"OMP_WAIT_POLICY": "ACTIVE"}, True)])
+def test_waiting_threads_sleep_unless_the_user_says_otherwise(given, spins):
+    """OpenMP prints what it has read, so this shows that the setting came before torch was imported."""
+    script = "import expkit as ek; (run := ek.launch({}, lambda job: 1)).wait(); print(run.logs())"
+    variables = {name: value for name, value in plain_environment().items() if name != "OMP_WAIT_POLICY"}
+    variables |= {"OMP_DISPLAY_ENV": "verbose", **given}
+    output = subprocess.check_output([sys.executable, "-c", script], env=variables, text=True)
+    assert ("GOMP_SPINCOUNT = '0'" not in output) == spins
+
+
+def test_run_under_jupyterhub_is_told_that_it_may_end_with_the_server():
+    script = "import expkit as ek; (run := ek.launch({}, lambda job: 1)).wait(); print(run.notes)"
+    output = subprocess.check_output([sys.executable, "-c", script], env=plain_environment(JUPYTERHUB_USER="a"))
+    assert b"Under JupyterHub, a run may end" in output
 
 
 def test_launch_never_overwrites(project):

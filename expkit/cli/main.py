@@ -16,7 +16,7 @@ from typing import Any
 
 import typer
 
-from . import acting, branching, looking, starter, submitting, tidying, training
+from . import acting, branching, doctor, looking, starter, submitting, tidying, training
 from ..config.errors import ConfigError
 from ..store.disk import RunError
 
@@ -38,6 +38,7 @@ def make_app() -> typer.Typer:
     for plain in (
         *(starter.init, looking.ls, looking.watch, looking.logs, looking.plot, branching.reproduce),
         *(acting.save, acting.validate, acting.pause, acting.stop),
+        doctor.doctor,
         *(tidying.tag, tidying.pin, tidying.prune, tidying.rm),
     ):
         app.command()(plain)

@@ -37,6 +37,8 @@ class Option:
     def choices(self) -> tuple[Any, ...]:
         """The allowed values, where the type lists them all."""
         kinds = [kind for kind in self.kinds if kind is not types.NoneType]
+        if len(kinds) > 1:  # a switch with a third position
+            kinds = [Literal[False, True] if kind is bool else kind for kind in kinds]
         if not kinds or any(typing.get_origin(kind) is not Literal for kind in kinds):
             return ()
         return tuple(v for kind in kinds for v in typing.get_args(kind)) + (None,) * (types.NoneType in self.kinds)

@@ -29,6 +29,7 @@ from ..launcher.mirroring import await_mirror
 from ..launcher.planning import Plan, plan_next
 from ..launcher.rendezvous import rendezvous
 from ..launcher.supervisor import note_signals, preload, supervise
+from ..launcher.warm import stop_spinning
 from ..launcher.worlds import World, find_world, requeued
 from ..store.commands import new_ticket
 from ..store.disk import RunError
@@ -49,7 +50,7 @@ class Joined(Site):
 
     def place(self, settings: RunSettings) -> Placement:
         origins = tuple(sorted({origin for hello in self.hellos for origin in hello["origins"]}))
-        world = self.agent.world.among([hello["host"] for hello in self.hellos])
+        world = self.agent.world.among(self.hellos)
         return dataclasses.replace(world.place(settings), origins=origins)
 
     def overrides(self, journal: Journal | None, step: float = math.inf) -> list[str]:
@@ -73,6 +74,7 @@ class Joined(Site):
 # %% ../../nbs/control/27_joining.ipynb #163e9db1
 def take_part(world: World, settings: RunSettings, shared: Path, lead: Callable[[Joined], int]) -> int:
     """On every process of the world. Rank 0 calls `lead`, and all return what that returns."""
+    stop_spinning(os.environ)
     preload()
     line = rendezvous(world, settings, shared)
     agent, code = Agent(world, line, note_signals()), 1

@@ -16,7 +16,7 @@ from ..config.overrides import apply_overrides, named_keys
 from ..config.resolving import peek
 from ..config.run_settings import RunSettings
 from ..config.tree import Tree, plain
-from .batch import count_tasks, make_executor, read_options, script_of
+from .batch import count_gpus_asked, count_tasks, make_executor, read_options, script_of
 from .sites import HERE, Elsewhere, Site, with_ranks
 from ..launcher.devices import Placement
 from ..launcher.planning import Plan
@@ -105,7 +105,7 @@ def cluster_for(slurm: Slurm, asked: Tree | Sequence[str], earlier: Folder | Non
         nproc = peek(apply_overrides(journal.config(), asked), "run.nproc")
         usual = nproc if type(nproc) is int else next((entry["ranks"] for entry in reversed(journal.attempts)), None)
         usual = pending_request(journal).get("ranks", usual)
-        resized = given.keys() & {"nodes", "ntasks_per_node", "gpus_per_node", "gres"}
+        resized = given.keys() & {"nodes", "ntasks_per_node", "gpus_per_node", "gres"} or count_gpus_asked(given)
         nproc = nproc if "run.nproc" in named_keys(asked) else None if resized else usual
         options |= {"ntasks_per_node": given.get("ntasks_per_node")}
     cluster = Cluster(options, count_tasks(options, nproc if type(nproc) is int else None, usual))

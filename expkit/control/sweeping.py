@@ -116,11 +116,7 @@ def _trial(tree: Tree, words: list[str], fn: Function | None) -> NewRun:
             put(tree, key, value)
     if not (new := NewRun(tree, fn)).settings.threads:
         placement = place(new.settings)
-        put(
-            new.tree,
-            "run.threads",
-            max(placement.threads * placement.world_size // len(placement.choices), 1) if placement.gpus else 1,
-        )
+        put(new.tree, "run.threads", placement.threads if placement.gpus else 1)
     return new
 
 

@@ -15,10 +15,8 @@ from typing import Any, Literal
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.nn import functional
 
-from .language import PAD, START, pad, reference_text
-from ..job.tallies import Mean
+from .language import PAD, START, pad, reference_text, token_loss
 from ..train.task import Task
 
 # %% ../../nbs/examples/05_seq2seq.ipynb #dedd1055
@@ -66,6 +64,5 @@ class Spell(Task):
 
     def train_step(self, model: Any, batch: dict[str, torch.Tensor]) -> dict[str, Any]:
         logits, wanted = model(batch["source"], batch["target"][:, :-1]), batch["target"][:, 1:]
-        loss = functional.cross_entropy(logits.transpose(1, 2), wanted, ignore_index=PAD)
         right = ((logits.argmax(2) == wanted) | (wanted == PAD)).all(1)
-        return {"loss": Mean(loss, (wanted != PAD).sum()), "word_accuracy": right}
+        return {"loss": token_loss(logits, wanted), "word_accuracy": right}

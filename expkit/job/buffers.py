@@ -29,8 +29,12 @@ class Buffers:
     def reserve(self, tensors: Iterable[torch.Tensor]) -> None:
         """Have the system hand out the pages for a copy of these. Another thread may do so, before the first `copy`."""
         for tensor in tensors:
-            buffer = torch.empty_like(tensor, device="cpu")
-            ctypes.memset(buffer.data_ptr(), 0, buffer.nbytes)  # `zero_` would start a second pool of threads
+            if tensor.is_cuda:
+                torch.cuda.set_device(tensor.device)  # a new thread starts on GPU 0, and would open a context there
+                buffer = torch.empty_like(tensor, device="cpu", pin_memory=True)
+            else:
+                buffer = torch.empty_like(tensor, device="cpu")
+                ctypes.memset(buffer.data_ptr(), 0, buffer.nbytes)  # `zero_` would start a second pool of threads
             self.spare[buffer.shape, buffer.dtype, buffer.stride()].append(buffer)
 
     def _new(self, tensor: torch.Tensor) -> torch.Tensor:

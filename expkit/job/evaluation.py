@@ -22,7 +22,6 @@ from torch import nn
 from torch.utils.data import DistributedSampler
 
 from .feeds import own_parts
-from .fetching import load
 from .link import TICKS
 from .nested import size_of, to_device
 from .order import Epoch, listed
@@ -63,7 +62,8 @@ def _indexed(rank: Rank, source: Source, size: int | None) -> Iterator[tuple[int
     sharded = own_parts(rank, source, items if chosen else None)[0]
     order = Epoch(items, 0, None if by_batch else size)
     mine = range(len(order)) if sharded else range(rank.index, len(order), rank.world_size)
-    batches = load(source, ((derive(rank.settings.seed, "held out", i), order.batch(i)) for i in mine), pin=rank.cuda)
+    requests = ((derive(rank.settings.seed, "held out", i), order.batch(i)) for i in mine)
+    batches = rank.loaders.load(source, requests, step=rank.position.step, training=False)
     for i, batch in zip(mine, batches, strict=True):
         yield i * rank.world_size + rank.index if sharded else i, len(order.batch(i)), batch
 
@@ -109,12 +109,14 @@ def evaluate(rank: Rank, fn: Callable[[Any], Any], source: Source, models: list[
         items, own = (_streamed if source.is_stream else _indexed)(rank, source, size), None
         turns = in_lockstep(items, functools.partial(gather, rank)) if rank.mesh else ((item, True) for item in items)
         for (order, count, batch), counts in turns:
-            own = own if counts or own else tally.portable()
+            if not counts and not own:  # the spare batches that follow would feed the user's metric objects too
+                own = tally.portable()
             reseed(rank.settings.seed, "evaluate", order, cuda=rank.cuda)
             tally.add(fn(to_device(batch, rank.device)), count, order)
             rank.link.counters[TICKS] += 1
-        rest = tally.portable()
-        tallies = gather(rank, own or rest)
+        if own:
+            tally.reset_metrics()
+        tallies = gather(rank, own or tally.portable())
     if not any(tally.batches for tally in tallies):
         raise ValueError("The evaluation data gave no batch. If it is a generator, it can be read only once.")
     return combine(tallies)

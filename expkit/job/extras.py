@@ -26,6 +26,7 @@ class Extras:
         return {
             "pending": self.watcher.pending(),
             "feed": self.feed.state_dict() if self.feed else {},
+            "buckets": [replica.state_dict() for replica in self.watcher.replicas],
             "switches": {name: on for name, on in switches if self.switches.get(name) != on},
         }
 
@@ -41,4 +42,6 @@ class Extras:
         """Right before the first step."""
         if (saved := self.tracker.saved) and self.feed:
             self.watcher.restore_pending(saved.fill(saved.own["pending"]))
+            for replica, plan in zip(self.watcher.replicas, saved.own.get("buckets", []), strict=False):
+                replica.load_state_dict(plan)
             self.feed.load_state_dict(saved.copy(saved.own["feed"], "feed"))

@@ -15,7 +15,6 @@ import numpy as np
 import torch
 from torch.utils.data import Subset, TensorDataset
 
-from .fetching import Fetcher, ahead_of_time, load
 from .nested import fingerprint
 from .order import Epoch, listed, permutation, share, tell_epoch
 from .rank import Rank
@@ -109,10 +108,7 @@ class IndexedFeed:
             (derive(rank.settings.seed, "fetch", rank.index, epoch, order.offset(i)), share(order.batch(i), *part))
             for i in range(count)
         )
-        batches = load(self.source, in_bulk(requests), pin=rank.cuda)
-        # A dataset that runs in this process may depend on what the loop does, and so is not read early.
-        if rank.cuda and (self.source.num_workers or Fetcher(self.source).direct):
-            batches = ahead_of_time(batches, rank.device)
+        batches = rank.loaders.load(self.source, in_bulk(requests), step=rank.position.step, training=True)
         for step in range(1, steps + 1):
             end = min(step * self.group, count)
             taken = [next(batches) for _ in range((step - 1) * self.group, end)]

@@ -9,7 +9,7 @@ __all__ = ['Model', 'Job']
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar, overload
 
 import torch
 from omegaconf import DictConfig
@@ -20,11 +20,14 @@ from ..config.reads import is_within
 from ..config.spans import span
 from . import encoding, evaluation
 from .boundary import is_due
+from .buckets import ddp_options
 from .dials import adopt
 from .feeds import IndexedFeed
 from .loop import Batches, Loop
+from .memory import explain_out_of_memory, is_out_of_memory
 from .norms import share_batchnorm
 from .rank import Rank
+from .recorder import only_if
 from .seeds import aside
 from .sources import describe_source
 from .strategies import distribute
@@ -96,6 +99,18 @@ class _Reporting:
     def log(self, mapping: Mapping[str, Any] | None = None, /, **scalars: Any) -> None:
         """Record numbers at this step, as the mean over the ranks that logged them. It never blocks."""
         self._rank.recorder.log(self._position.step, {**mapping, **scalars} if mapping else scalars)
+
+    def log_if(self, condition: Any, mapping: Mapping[str, Any] | None = None, /, **scalars: Any) -> None:
+        """`log`, if `condition` is true. It may be a tensor on the GPU, which is not waited for.
+
+        Example: `job.log_if(loss > 10, spike=loss)`.
+        """
+        values = {**(mapping or {}), **scalars}
+        if isinstance(condition, torch.Tensor) and not condition.is_cpu:
+            condition = condition.reshape(()).bool()
+            self.log({name: only_if(condition, name, value) for name, value in values.items()})
+        elif condition:
+            self.log(values)
 
     def log_image(self, name: str, image: Any) -> None:
         """Record an image, a batch of them or a figure. Floats run from 0 to 1."""
@@ -173,18 +188,27 @@ class _Looping(_Steerable):
         find_unused: bool = False,
         sync_batchnorm: bool = False,
         compile: bool | Mapping[str, Any] = False,
+        ddp: Mapping[str, Any] | None = None,
     ) -> Model:
-        """Move `model` to the device and keep it equal on all ranks, by `run.strategy`. Returns the model itself."""
+        """Move `model` to the device and keep it equal on all ranks, by `run.strategy`. Returns the model itself.
+
+        `ddp` has arguments for `DistributedDataParallel`, such as `{"bucket_cap_mb": 100}`, beside those of `run.ddp`.
+        Its `comm_hook` is registered: "fp16", "bf16", a hook, or a pair of the hook's state and the hook.
+        """
         self._require_before_loop("wrap")
         if not isinstance(model, nn.Module):
             raise TypeError(f"`job.wrap` takes a torch module, not a {type(model).__name__}.")
         if model in self._loop.tracker.wrapped or isinstance(model, nn.parallel.DistributedDataParallel):
             raise ValueError("This model is wrapped already. Call `job.wrap` once per model, in place of DDP.")
+        ddp = ddp_options(self._rank.settings.ddp, ddp, find_unused=find_unused)
         self._loop.tracker.wrapped.append(model)
-        if sync_batchnorm and self.world_size > 1:
-            share_batchnorm(model, cuda=self._rank.cuda)
+        if sync_batchnorm and self.world_size > 1 and (left := share_batchnorm(model, cuda=self._rank.cuda)):
+            self.note(
+                f"`sync_batchnorm` does not reach {len(left)} layers, such as {left[0]}: they are lazy, or have a "
+                "`forward` of their own. They keep each rank's own statistics."
+            )
         options = {} if compile is True else compile if isinstance(compile, Mapping) else None
-        self._loop.replicas += distribute(self._rank, model, find_unused, options)
+        self._loop.replicas += distribute(self._rank, model, ddp, options)
         for optimizer in self._loop.tracker.tuned.values() if self._rank.cuda else ():
             if getattr(optimizer, "state", None):  # it was tracked, and so restored, before its parameters moved
                 optimizer.load_state_dict(optimizer.state_dict())
@@ -272,7 +296,12 @@ class Job(_Looping):
         source = describe_source(data, batch_size=batch_size, sharded=sharded, **options)
         tracker = self._loop.tracker
         models = list(dict.fromkeys([*tracker.wrapped, *tracker.of_kind("module").values()]))
-        return evaluation.evaluate(self._rank, fn, source, models)
+        try:
+            return evaluation.evaluate(self._rank, fn, source, models)
+        except Exception as error:
+            if is_out_of_memory(error):
+                explain_out_of_memory(error, self._rank, "evaluation")
+            raise
 
     def gather(self, value: Any) -> list[Any]:
         """On all ranks: every rank's `value`, in the order of the ranks."""
@@ -303,13 +332,41 @@ class Job(_Looping):
         """`loss.backward()`, scaled where the precision needs it."""
         self._updater.backward(loss)
 
+    @overload
     def update(
         self,
         *optimizers: Optimizer,
         clip_norm: float | None = None,
         clip_value: float | None = None,
-        divide_by: float | None = None,
-    ) -> float:
-        """Unscale, divide, clip, step and zero the gradients. Returns their norm; if not finite, nothing stepped."""
+        divide_by: float | torch.Tensor | None = None,
+        non_blocking: Literal[False] = False,
+    ) -> float: ...
+
+    @overload
+    def update(
+        self,
+        *optimizers: Optimizer,
+        clip_norm: float | None = None,
+        clip_value: float | None = None,
+        divide_by: float | torch.Tensor | None = None,
+        non_blocking: bool,
+    ) -> Any: ...
+
+    def update(
+        self,
+        *optimizers: Optimizer,
+        clip_norm: float | None = None,
+        clip_value: float | None = None,
+        divide_by: float | torch.Tensor | None = None,
+        non_blocking: bool = False,
+    ) -> float | torch.Tensor:
+        """Unscale, divide, clip, step and zero the gradients. Returns their norm; if not finite, nothing stepped.
+
+        The norm is a float, for which the host waits. With `non_blocking` it is a tensor on the device, and the host
+        does not wait, provided that the optimizers are torch's with `fused=True`:
+
+            job.log(grad_norm=job.update(opt, clip_norm=1.0, non_blocking=True))
+        """
         self._loop.watcher.catch_up(*optimizers)
-        return self._updater.update(optimizers, clip_norm, clip_value, divide_by)
+        norm = self._updater.update(optimizers, clip_norm, clip_value, divide_by)
+        return norm if non_blocking else float(norm)

@@ -46,6 +46,7 @@ def new_counters(step: int = 0) -> list[int]:
 
 DUMP = signal.SIGURG  # asks a rank for its stack; harmless to one that is not ready yet
 STEERING_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+_TIMEOUT = re.compile(r"Timed out waiting \d+ms for")  # of a collective, in gloo's words
 _ECHO = re.compile(r"Connection (closed|reset) by peer|Broken pipe|remote process exit|Read error \[|ncclRemoteError")
 
 
@@ -72,7 +73,8 @@ class Link:
             summary = f"{summary.removesuffix('.')}. {notes[0]}"
         echo = isinstance(error, OutOfStep) or bool(isinstance(error, RuntimeError) and _ECHO.search(str(error)))
         trace = "" if isinstance(error, Misfit) else "".join(traceback.format_exception(error))
-        self.send("error", summary=summary, traceback=trace, echo=echo)
+        timed_out = isinstance(error, RuntimeError) and bool(_TIMEOUT.search(str(error)))
+        self.send("error", summary=summary, traceback=trace, echo=echo, timed_out=timed_out)
 
 # %% ../../nbs/job/02_link.ipynb #4d92a650
 class Misfit(ValueError):

@@ -24,6 +24,7 @@ from .saving import Saver
 from .seeds import derive, in_bulk, seed_all
 from .settling import report_plan, settle
 from .tracking import Tracker
+from .unwinding import error_is_fatal
 from .watching import Watcher
 from .wrapping import Replica
 
@@ -93,7 +94,7 @@ def _begin_step(loop: "Loop", accumulate: int, portion: Portion) -> None:
     )
     loop.updating = position.step % accumulate == 0
     for replica in loop.replicas:
-        replica.sync = loop.updating
+        replica.begin_step(sync=loop.updating)
     loop.rank.recorder.recent.clear()
     loop.watcher.stepped.clear()
     seed_all(next(loop.seeds), cuda=loop.rank.cuda)
@@ -250,7 +251,8 @@ class Loop:
             try:
                 yield self.position.epoch
             except GeneratorExit:
-                _leave(self)
+                if self.boundary.halted or not error_is_fatal():
+                    _leave(self)
                 raise
             _end_epoch(self)
         _settle(self, None)

@@ -6,11 +6,15 @@
 __all__ = ['CpuSyncBatchNorm', 'share_batchnorm']
 
 # %% ../../nbs/job/14_norms.ipynb #4074540d
+import functools
+import inspect
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.lazy import LazyModuleMixin
 
 # %% ../../nbs/job/14_norms.ipynb #3c2e427c
 class _SumOverRanks(torch.autograd.Function):
@@ -25,7 +29,7 @@ class _SumOverRanks(torch.autograd.Function):
         return total
 
 # %% ../../nbs/job/14_norms.ipynb #adddaeca
-class CpuSyncBatchNorm(nn.modules.batchnorm._BatchNorm):
+class CpuSyncBatchNorm(_BatchNorm):
     """`SyncBatchNorm` for gloo. It is no subclass of that, which DDP would refuse on the CPU."""
 
     def _check_input_dim(self, input: torch.Tensor) -> None:
@@ -49,9 +53,38 @@ class CpuSyncBatchNorm(nn.modules.batchnorm._BatchNorm):
         return (out * self.weight.view(shape) + self.bias.view(shape) if self.affine else out).to(input.dtype)
 
 # %% ../../nbs/job/14_norms.ipynb #15bc3fed
-def share_batchnorm(model: nn.Module, *, cuda: bool) -> None:
-    """Make every BatchNorm in `model` use the statistics of the global batch."""
-    for layer in model.modules():
-        if type(layer) in (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm):
-            layer.__class__ = nn.SyncBatchNorm if cuda else CpuSyncBatchNorm
-            vars(layer).setdefault("process_group", None)
+_STOCK = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+
+
+def _reaches_stock_forward(kind: type) -> bool:
+    """Whether each `forward` that its subclasses define calls `super()`."""
+    own = [vars(base)["forward"] for base in kind.__mro__ if "forward" in vars(base) and issubclass(base, _BatchNorm)]
+    own = [forward for forward in own if forward not in (_BatchNorm.forward, nn.SyncBatchNorm.forward)]
+    return all("super" in inspect.unwrap(forward).__code__.co_names for forward in own)
+
+
+@functools.cache
+def _with_shared_forward(kind: Any, shared: Any) -> Any:
+    def as_before(layer: nn.Module, protocol: int) -> Any:
+        """A copy or a pickle gets the user's own class, which can be imported."""
+        return object.__new__, (kind,), vars(layer)
+
+    return type(kind.__name__, (kind, shared), {"__module__": "torch.nn", "__reduce_ex__": as_before})
+
+
+def share_batchnorm(model: nn.Module, *, cuda: bool) -> list[str]:
+    """Make every BatchNorm in `model` use the statistics of the global batch. Returns the names of those it cannot."""
+    shared = nn.SyncBatchNorm if cuda else CpuSyncBatchNorm
+    left = []
+    for name, layer in model.named_modules():
+        kind: Any = type(layer)
+        if not isinstance(layer, _BatchNorm) or isinstance(layer, shared):
+            continue
+        if kind in _STOCK:
+            layer.__class__ = shared
+        elif _reaches_stock_forward(kind) and not isinstance(layer, LazyModuleMixin | nn.SyncBatchNorm):
+            layer.__class__ = _with_shared_forward(kind, shared)
+        else:
+            left.append(f"{name} ({kind.__name__})")
+        vars(layer).setdefault("process_group", None)
+    return left

@@ -61,6 +61,8 @@ class Partition:
                 parameter.grad = gradient
             self.hidden = []
             self.rank.peers.advance()
+            if self.rank.world_size == 1:
+                return
             for owner in range(self.rank.world_size):
                 broadcast(
                     (p for p, at in self.owners.items() if at == owner and (p.requires_grad or p.grad is not None)),

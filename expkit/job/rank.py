@@ -23,6 +23,7 @@ from ..config.spans import seconds
 from ..config.tree import Tree
 from .board import Board
 from .link import Assignment, Link, OutOfStep
+from .loaders import Loaders
 from .peers import Peers
 from .recorder import Recorder
 from .seeds import reseed
@@ -66,6 +67,7 @@ class Rank:
         )
         self.recorder = Recorder(MetricWriter(self.folder, self.attempt, self.index, entry["time"]), self.note)
         self.recorder.muted = bool(self.restored)
+        self.loaders = Loaders(self.device)
         self.began: float = time.monotonic() - self.saved.get("elapsed", 0.0)
         self.error: BaseException | None = None  # of a background thread
         self.announcements: list[threading.Thread] = []

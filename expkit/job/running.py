@@ -18,6 +18,7 @@ import torch.distributed as dist
 from ..config.run_settings import RunSettings
 from .job import Job
 from .link import COMPLETED, FLUSHED, ROWS, Halt, OutOfStep
+from .memory import Activity, explain_out_of_memory, is_out_of_memory
 from .rank import Rank
 from .sharding import HINT
 from ..store.disk import RunError
@@ -30,7 +31,7 @@ def configure_torch(settings: RunSettings) -> None:
     """Apply the settings that are global to the process."""
     if settings.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        torch.use_deterministic_algorithms(True)
+        torch.use_deterministic_algorithms(True, warn_only=settings.deterministic == "warn")
     if settings.tf32 is not None:
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = settings.tf32
     torch.backends.cudnn.benchmark = settings.cudnn_benchmark and not settings.deterministic
@@ -78,6 +79,7 @@ def open_job(rank: Rank) -> Iterator[Job]:
     threading.Thread(target=_pulse, args=(job, ending), name="expkit-pulse", daemon=True).start()
     try:
         yield job
+        rank.loaders.close()  # not after an error, which must not wait for a worker
     finally:
         ending.set()
         rank.closed = True
@@ -103,6 +105,20 @@ def _store_result(rank: Rank, result: Any) -> None:
     write_result(rank.folder, packed)
 
 
+def _explain(error: Exception, job: Job) -> None:
+    """Add what the kit knows of an error's cause or cure."""
+    rank, batches = job._rank, job._loop.batches
+    if is_out_of_memory(error):
+        activity: Activity = "training" if job._loop.settled else "setup"
+        explain_out_of_memory(error, rank, activity, batches.local_size if batches else None)
+    elif not isinstance(error, RuntimeError):
+        return
+    elif "does not have a deterministic implementation" in str(error):
+        error.add_note("`run.deterministic=warn` lets it run. The run is then not exact.")
+    elif rank.mesh and ("DTensor" in str(error) or isinstance(error, OutOfStep)):
+        error.add_note(HINT)
+
+
 def run_function(rank: Rank, function: Callable[[Job], Any]) -> dict[str, Any]:
     """Run to the end, and say how it went. An error is left to the caller."""
     with open_job(rank) as job:
@@ -110,9 +126,10 @@ def run_function(rank: Rank, function: Callable[[Job], Any]) -> dict[str, Any]:
             result = function(job)
         except Halt as halt:
             return halt.details
-        except RuntimeError as error:
-            if rank.mesh and ("DTensor" in str(error) or isinstance(error, OutOfStep)):
-                error.add_note(HINT)
+        except Exception as error:
+            _explain(error, job)
+            if not is_out_of_memory(error):  # after which the supervisor still gives a checkpoint a moment
+                job._loop.saver.join()
             raise
         except SystemExit as request:
             if request.code or not job._loop.done:

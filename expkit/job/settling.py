@@ -30,7 +30,9 @@ def inexactness(rank: Rank) -> list[str]:
     ]
     if ((was := rank.saved.get("strategy", "ddp")) == "fsdp") != (rank.settings.strategy == "fsdp"):
         reasons.append(f"the strategy changed from {was} to {rank.settings.strategy}")
-    return reasons + ["CUDA is exact only with `run.deterministic`"] * (rank.cuda and not rank.settings.deterministic)
+    if rank.cuda and rank.settings.deterministic is not True:
+        reasons.append("CUDA is exact only with `run.deterministic=true`")
+    return reasons
 
 
 def describe_plan(rank: Rank, feed: Feed, total: int | None) -> str:

@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.utils import get_total_norm
 
+from .gathered_precision import gathers_in_bf16
 from .nested import parts
 from .rank import Rank
 from .wrapping import broadcast
@@ -34,15 +35,18 @@ def _self_contained(model: nn.Module, blocks: list[nn.Module]) -> list[nn.Module
 
 def shard(rank: Rank, model: nn.Module, blocks: list[nn.Module]) -> None:
     """Give all ranks rank 0's weights, and then move only each one's slices to its device."""
-    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
     if any(parameter.is_meta for parameter in model.parameters()):
         raise ValueError("`run.strategy=fsdp` does not take a model on the `meta` device. Build it on the CPU.")
     broadcast([*model.parameters(), *model.buffers()])
     for parameter in model.parameters():
         setattr(parameter, REPLACED, True)
+    policy = MixedPrecisionPolicy()
+    if gathers_in_bf16(rank, model):
+        policy = MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=torch.float32, cast_forward_inputs=False)
     for module in [*_self_contained(model, blocks), model]:
-        sharded = fully_shard(module, mesh=rank.mesh, reshard_after_forward=True)
+        sharded = fully_shard(module, mesh=rank.mesh, reshard_after_forward=True, mp_policy=policy)
         if hasattr(
             sharded, "set_reduce_scatter_unused_params"
         ):  # or one rank's gradient may be added to another weight's
@@ -89,8 +93,12 @@ def slices_of(gradients: list[Any]) -> list[torch.Tensor]:
         return [gradient.to_local() if is_sharded(gradient) else gradient for gradient in gradients]
 
 
-def sharded_norm(gradients: list[Any]) -> torch.Tensor:
+def sharded_norm(gradients: list[Any], device: torch.device) -> torch.Tensor:
     """On all ranks."""
-    spread, whole = ([g for g in gradients if is_sharded(g) == kind] for kind in (True, False))
-    dist.all_reduce(squares := get_total_norm(slices_of(spread)).float().square())
-    return (squares + get_total_norm(whole).square().to(squares)).sqrt()
+
+    def squared_norm(tensors: list[torch.Tensor]) -> torch.Tensor:
+        return get_total_norm(tensors).float().square() if tensors else torch.zeros((), device=device)
+
+    squares = squared_norm(slices_of([gradient for gradient in gradients if is_sharded(gradient)]))
+    dist.all_reduce(squares)
+    return (squares + squared_norm([gradient for gradient in gradients if not is_sharded(gradient)])).sqrt()

@@ -13,24 +13,30 @@ import torch
 from torch import nn
 
 from .blocks import find_blocks, recompute
+from .gathered_precision import gathers_in_bf16, widen_outside_autocast
 from .rank import Rank
 from .sharding import shard
 from .wrapping import Forward, Replica
 
 # %% ../../nbs/job/36_strategies.ipynb #389f8b9c
-def distribute(rank: Rank, model: nn.Module, find_unused: bool, compile: Mapping[str, Any] | None) -> list[Replica]:
-    """Returns the model's replica, if it needs one. `compile` has the options for `torch.compile`."""
+def distribute(rank: Rank, model: nn.Module, ddp: dict[str, Any], compile: Mapping[str, Any] | None) -> list[Replica]:
+    """Returns the model's replica, if it needs one. `ddp` and `compile` have the options for these two."""
     settings = rank.settings
+    find_unused = ddp.get("find_unused_parameters")
     blocks = find_blocks(model, settings.blocks) if rank.mesh or settings.activation_checkpointing else []
     if not blocks and (settings.activation_checkpointing or (rank.mesh and settings.blocks)):
         effect = "nothing is recomputed" if settings.activation_checkpointing else "it is sharded as one"
         rank.note(f"No block was found in {type(model).__name__}, so {effect}. `run.blocks` names their classes.")
+    if rank.mesh and gathers_in_bf16(rank, model):
+        widen_outside_autocast(model, rank.device)  # first, so that a block that is computed again does the same
     if settings.activation_checkpointing:
         recompute(blocks)
     if rank.mesh and (find_unused or compile is not None):
         raise ValueError(
             f"`run.strategy=fsdp` does not go with `{'find_unused' if find_unused else 'compile'}`. Use `zero`."
         )
+    if rank.mesh and ddp:
+        raise ValueError(f"`run.strategy=fsdp` does not go with DDP's options, such as `{next(iter(ddp))}`.")
     if rank.mesh:
         shard(rank, model, blocks)
         return []
@@ -39,7 +45,7 @@ def distribute(rank: Rank, model: nn.Module, find_unused: bool, compile: Mapping
         raise ValueError("NCCL cannot average sparse gradients. Use `sparse=False`, or `run.backend=gloo`.")
     model.to(rank.device)
     call = model.forward if compile is None else torch.compile(model.forward, **compile)
-    replicas = [Replica(rank, model, call, find_unused)] if rank.world_size > 1 else []
+    replicas = [Replica(rank, model, call, ddp)] if rank.world_size > 1 else []
     if replicas or compile is not None:
         Forward(model, replicas[0].forward if replicas else call)
     return replicas

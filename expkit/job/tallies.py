@@ -7,11 +7,15 @@ __all__ = ['Mean', 'Collect', 'is_metric', 'Tally', 'combine']
 
 # %% ../../nbs/job/32_tallies.ipynb #93f1907d
 import copy
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+
+from .readback import Readback
+from ..store.shards import whole
 
 # %% ../../nbs/job/32_tallies.ipynb #4c8ff723
 @dataclass
@@ -26,7 +30,7 @@ class Collect:
     """Outputs with one entry per sample. Without `fn`, the result is the gathered outputs themselves."""
 
     def __init__(self, *outputs: Any, fn: Callable[..., Any] | None = None) -> None:
-        self.outputs = [o.detach().to("cpu", copy=True) if isinstance(o, torch.Tensor) else list(o) for o in outputs]
+        self.outputs = [whole(o.detach()).clone() if isinstance(o, torch.Tensor) else list(o) for o in outputs]
         self.fn = fn
 
 # %% ../../nbs/job/32_tallies.ipynb #d73a187a
@@ -43,6 +47,7 @@ class Tally:
     collected: dict[str, list[tuple[int, Collect]]] = field(default_factory=dict)
     metrics: dict[str, Any] = field(default_factory=dict)
     batches: int = 0
+    readback: Readback = field(default_factory=Readback)
 
     def add(self, outputs: Any, size: int, order: int) -> None:
         """Take what the function returned for a batch of `size` samples, the `order`th of the data."""
@@ -51,32 +56,58 @@ class Tally:
         self.batches += 1
         for name, value in outputs.items():
             if isinstance(value, Collect):
-                self.collected.setdefault(name, []).append((order, value))
+                self._collect(name, value, order)
             elif is_metric(value):
                 self.metrics[name] = value
             else:
                 self._add_mean(name, value, size)
+        self.readback.poll()
+
+    def _collect(self, name: str, value: Collect, order: int) -> None:
+        """Outputs leave the GPU as they come, and then its pinned memory, since a whole set may fit into neither."""
+
+        def keep(index: int, arrived: torch.Tensor) -> None:
+            value.outputs[index] = torch.empty_like(arrived, pin_memory=False).copy_(arrived)
+
+        for index, output in enumerate(value.outputs):
+            if isinstance(output, torch.Tensor) and not output.is_cpu:
+                self.readback.request(output, functools.partial(keep, index))
+        self.collected.setdefault(name, []).append((order, value))
 
     def _add_mean(self, name: str, value: Any, size: int) -> None:
         given = value.value if isinstance(value, Mean) else value
         try:
-            values = torch.as_tensor(given, dtype=torch.float64).detach()
+            values = torch.as_tensor(whole(given), dtype=torch.float64).detach()
         except (TypeError, ValueError, RuntimeError):
             raise TypeError(
                 f"`{name}` is a {type(given).__name__}, which has no mean. `ek.Collect` gathers it."
             ) from None
         weight = value.weight if isinstance(value, Mean) else len(values) if values.numel() != 1 else size
-        weight = torch.as_tensor(weight, dtype=torch.float64, device=values.device)
-        total = self.sums.setdefault(name, [0.0, 0.0])
-        total[0] += torch.where(weight == 0, 0.0, values.mean() * weight)
-        total[1] += weight
+        weight = torch.as_tensor(whole(weight), dtype=torch.float64).detach().reshape(())
+        # Each number stays on the device that it came on. torch lets a single one from the CPU join in without a copy.
+        weighted = values.mean() * weight
+        if weight.is_cuda:
+            weighted = torch.where(weight == 0, 0.0, weighted)
+        elif weight == 0:
+            weighted = torch.zeros_like(weight)
+        total, count = self.sums.get(name, (0.0, 0.0))
+        self.sums[name] = [total + weighted, count + weight]
 
-    def portable(self) -> "Tally":
-        """A copy for the other ranks. The user's metric objects are reset for the next evaluation."""
-        metrics = {name: copy.deepcopy(metric).cpu() for name, metric in self.metrics.items()}
+    def reset_metrics(self) -> None:
+        """Ready the user's metric objects for the next evaluation."""
         for metric in self.metrics.values():
             metric.reset()
-        sums = {name: [float(x) for x in pair] for name, pair in self.sums.items()}
+
+    def portable(self) -> "Tally":
+        """A copy for the other ranks, on the CPU. This is where an evaluation waits for the GPU, once."""
+        sums = {name: list(pair) for name, pair in self.sums.items()}
+        for pair in sums.values():
+            for index, number in enumerate(pair):
+                self.readback.request(number, functools.partial(pair.__setitem__, index))
+        self.readback.wait()
+        sums = {name: [float(number) for number in pair] for name, pair in sums.items()}
+        metrics = {name: copy.deepcopy(metric).cpu() for name, metric in self.metrics.items()}
+        self.reset_metrics()
         return Tally(sums, {name: list(batches) for name, batches in self.collected.items()}, metrics, self.batches)
 
 # %% ../../nbs/job/32_tallies.ipynb #0bdc7331

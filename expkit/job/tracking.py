@@ -6,6 +6,7 @@
 __all__ = ['PER_RANK', 'kind_of', 'state_of', 'frozen_mark', 'tuned_inside', 'scalars_in', 'Saved', 'Tracker']
 
 # %% ../../nbs/job/19_tracking.ipynb #f778afc9
+import contextlib
 from typing import Any
 
 import torch
@@ -95,21 +96,57 @@ class Saved:
         self.own = load_packed(path / rank_file(rank.index % rank.saved["world_size"]), mmap=True)
         self.on_gpu = {*self.own["on_gpu"], *load_packed(path / rank_file(0), mmap=True)["on_gpu"]}
 
-    def copy(self, value: Any, where: str) -> Any:
-        """A copy of part of the state, with the tensors that were on the GPU back on it."""
-        on_gpu = self.on_gpu
-        return self.fill(
-            unpack(pack(value, where, lambda t, at: t.to(self.device if at in on_gpu else "cpu", copy=True)))
-        )
+    def copy(self, value: Any, where: str, into: dict[str, Any] | None = None) -> Any:
+        """A copy of part of the state, with the tensors that were on the GPU back on it.
 
-    def fill(self, value: Any) -> Any:
+        `into` has, by their place in the state, tensors that are overwritten where they fit.
+        """
+
+        def place(tensor: torch.Tensor, at: str) -> torch.Tensor:
+            if at not in self.on_gpu:
+                return tensor.to("cpu", copy=True)
+            own = (into or {}).get(at)
+            if type(own) is torch.Tensor and (own.shape, own.dtype) == (tensor.shape, tensor.dtype):
+                return own.copy_(tensor)
+            return tensor.to(self.device, copy=True)
+
+        return self.fill(unpack(pack(value, where, place)), into)
+
+    def fill(self, value: Any, into: dict[str, Any] | None = None) -> Any:
         """With this rank's slices of the sharded tensors."""
-        return fill_shards(value, self.path, self.mesh)
+        return fill_shards(value, self.path, self.mesh, into)
 
-    def state(self, name: str) -> Any:
-        return self.copy((self.shared if name in self.shared else self.own["state"])[name], name)
+    def state(self, name: str, into: dict[str, Any] | None = None) -> Any:
+        return self.copy((self.shared if name in self.shared else self.own["state"])[name], name, into)
 
-# %% ../../nbs/job/19_tracking.ipynb #669219d8
+# %% ../../nbs/job/19_tracking.ipynb #1595f1b1
+def _memory_of(tensor: Any) -> int:
+    return int((tensor.to_local() if is_sharded(tensor) else tensor).untyped_storage().data_ptr())
+
+
+def _reusable(tracker: "Tracker", name: str) -> dict[str, Any]:
+    """By their place in its state, the GPU tensors of a tracked thing that a restore may overwrite."""
+    kind = tracker.kinds[name]
+    if not tracker.rank.cuda or (kind == "module" and not tracker.rank.mesh):  # such a module is filled from the CPU
+        return {}
+    users_own = kind not in ("module", "optimizer")
+    models = [*tracker.wrapped, *tracker.of_kind("module").values()] if users_own else []
+    held = [tensor.detach() for model in models for tensor in (*model.parameters(), *model.buffers())]
+    taken = {_memory_of(tensor) for tensor in held if tensor.layout == torch.strided}
+    found = {}
+
+    def visit(tensor: torch.Tensor, at: str) -> None:
+        if not tensor.is_cuda or tensor.layout != torch.strided or 0 in tensor.stride():
+            return
+        if _memory_of(tensor) not in taken and (tensor.nbytes >= 2**16 or not users_own):
+            taken.add(_memory_of(tensor))
+            found[at] = tensor
+
+    with contextlib.suppress(TypeError):  # a state that cannot be stored is reported when it is saved
+        pack(state_of(kind, tracker.things[name]), name, visit)
+    return found
+
+# %% ../../nbs/job/19_tracking.ipynb #a28be5b0
 def _restore_tuned(tracker: "Tracker", name: str, state: Settings, old: Settings) -> None:
     """What is built differently only because of an edit in place has been dealt with in the saved state."""
     as_saved = tracker.rank.saved.get("steered") and not tracker.edited
@@ -117,7 +154,7 @@ def _restore_tuned(tracker: "Tracker", name: str, state: Settings, old: Settings
 
 
 def _restore_object(tracker: "Tracker", saved: Saved, name: str) -> None:
-    state, old = saved.state(name), saved.built.get(name, {})
+    state, old = saved.state(name, _reusable(tracker, name)), saved.built.get(name, {})
     for key, value in tracker.built[name].items() if tracker.edited else ():
         if key in old and scalars_in(state).get(key) == old[key] != value:
             tracker.rank.say(f"`{name}` takes its new `{key}`, {value}, instead of the saved {old[key]}.")
@@ -131,18 +168,20 @@ def _restore_object(tracker: "Tracker", saved: Saved, name: str) -> None:
 def _restore(tracker: "Tracker", saved: Saved, name: str) -> None:
     rank, kind, thing = tracker.rank, tracker.kinds[name], tracker.things[name]
     if kind == "module":
-        _restore_module(name, thing, saved.fill(dict(saved.shared[name])), rank.saved["skipped"].get(name, []))
+        state = saved.fill(dict(saved.shared[name]), _reusable(tracker, name))
+        _restore_module(name, thing, state, rank.saved["skipped"].get(name, []))
         if (buffers := saved.own.get("buffers", {}).get(name)) and rank.saved["world_size"] == rank.world_size:
             load_clean(thing, buffers, strict=False)
     elif kind == "dict":
         models = [*tracker.wrapped, *tracker.of_kind("module").values()]
         held = [tensor for model in models for tensor in (*model.parameters(), *model.buffers())]
-        refill(thing, dict(saved.state(name)), {tensor.data_ptr() for tensor in held if not is_sharded(tensor)})
+        state = saved.state(name, _reusable(tracker, name))
+        refill(thing, dict(state), {tensor.data_ptr() for tensor in held if not is_sharded(tensor)})
     elif name in tracker.partitions:
-        own = saved.copy(tracker.partitions[name].own_part(saved.shared[name]), name)
+        own = saved.copy(tracker.partitions[name].own_part(saved.shared[name]), name, _reusable(tracker, name))
         _restore_tuned(tracker, name, own, saved.built[name])
     elif name in tracker.tuned:
-        _restore_tuned(tracker, name, saved.state(name), saved.built[name])
+        _restore_tuned(tracker, name, saved.state(name, _reusable(tracker, name)), saved.built[name])
     else:
         _restore_object(tracker, saved, name)
 

@@ -34,7 +34,7 @@ from ..store.waiting import until
 # %% ../../nbs/launcher/29_agents.ipynb #21c32133
 def start_rank(world: World, order: dict[str, Any], locks: list[int]) -> Ranks:
     """The supervisor does not know this node, so the rank's place on it is filled in here."""
-    placement = (world := world.among(order["hosts"])).place(
+    placement = (world := world.among(order["hellos"])).place(
         RunSettings(devices=order["devices"], backend=order["venue"]["backend"])
     )
     here: dict[str, Any] = {"local_rank": world.local_rank, "device": placement.device(world.local_rank)}

@@ -17,7 +17,7 @@ from typing import Any
 from ..config.spans import seconds
 from ..job.link import COMPLETED, DUMP, STEERING_SIGNALS, TICKS
 from ..job.watching import NO_LOOP
-from .causes import Failure, first_cause
+from .causes import Failure, describe_timeout, first_cause, stuck_ranks
 from .desk import Desk
 from .flushes import FlushTracker
 from .keeper import Keeper
@@ -41,6 +41,7 @@ class Hearing:
         self.counts: dict[str, int] = collections.defaultdict(int)
         self.writing = self.written = -1
         self.files: list[tuple[int, str]] = []  # that a script has written, by rank
+        self.first_timeout: float | None = None  # when one was first heard of
 
     @property
     def is_saving(self) -> bool:
@@ -92,14 +93,41 @@ class Hearing:
         elif kind == "done":
             self.done[rank] = {**event, "time": time.monotonic()}
 
-    def stacks(self) -> str:
-        """Ask every rank where it is."""
+    def find_failure(self, exits: dict[int, int], returned: list[int], *, final: bool) -> Failure | None:
+        """`first_cause`, with what the ranks' output and stacks add to it."""
+        for _ in range(20 if exits else 0):  # a dead rank's pipe may hold more than one read takes
+            self.listen(0)
+        timeouts = {rank: f"printed: {line}" for rank, line in self.output.timeouts.items()}
+        timeouts |= {error["rank"]: f"raised {error['summary']}" for error in self.errors if error.get("timed_out")}
+        if timeouts:
+            return self._blame_timeout(timeouts)
+        failure = first_cause(self.errors, exits, returned, final=final)
+        if failure and failure["rank"] in exits and not failure["traceback"]:
+            failure["traceback"] = self.output.last_words(failure["rank"])
+        return failure
+
+    def _blame_timeout(self, timeouts: dict[int, str]) -> Failure | None:
+        """None for a second, in which the other waiting ranks time out too."""
+        self.first_timeout = self.first_timeout or time.monotonic()
+        if time.monotonic() - self.first_timeout < 1:
+            return None
+        waiting = {*timeouts, *(error["rank"] for error in self.errors if error["echo"])}
+        stuck = stuck_ranks([counters[COMPLETED] for counters in self.ranks.counters], waiting)
+        first = next(iter(timeouts))
+        raised = next((error["traceback"] for error in self.errors if error["rank"] == first), "")
+        details = [self.stacks(stuck) if stuck else "", raised or self.output.last_words(first)]
+        summary = describe_timeout(stuck, timeouts)
+        return {"rank": stuck[0] if stuck else first, "summary": summary, "traceback": "\n".join(details).strip()}
+
+    def stacks(self, ranks: list[int] | None = None) -> str:
+        """Ask these ranks where they are; by default, all."""
         self.dumps.clear()
         self.ranks.signal(DUMP)
-        deadline, count = time.monotonic() + 2, self.ranks.exit_codes().count(None)
-        while time.monotonic() < deadline and (self.listen(0.1) or len(self.dumps) < count):
+        ranks = ranks or list(range(len(self.ranks.pids)))
+        alive = {rank for rank, code in enumerate(self.ranks.exit_codes()) if code is None and rank in ranks}
+        deadline = time.monotonic() + 2
+        while time.monotonic() < deadline and (self.listen(0.1) or alive - self.dumps.keys()):
             pass
-        ranks = range(len(self.ranks.pids))
         return "\n".join(f"Stack of rank {rank}:\n{format_stack(self.dumps[rank], self.code)}" for rank in ranks)
 
 # %% ../../nbs/launcher/17_attempt.ipynb #3a2bf587
@@ -141,7 +169,7 @@ def _look_at_ranks(heard: Hearing) -> tuple[list[int | None], Failure | None]:
         codes = heard.ranks.exit_codes()
         heard.listen(0)
     exits = {rank: code for rank, code in enumerate(codes) if code is not None and rank not in heard.done}
-    return codes, first_cause(heard.errors, exits, list(heard.done), final=final)
+    return codes, heard.find_failure(exits, list(heard.done), final=final)
 
 
 def _verdict(attempt: "Attempt") -> str | None:

@@ -27,6 +27,7 @@ from .entry import entry_file, load_function
 from .keeper import Keeper
 from .planning import Plan
 from .supervisor import record_environment
+from .worker import note_fall_to_cpu
 from ..store.status import HALTED
 
 # %% ../../nbs/launcher/26_debugging.ipynb #fefd5049
@@ -68,6 +69,7 @@ class _ThisProcess:
 def _world_of_one(plan: Plan) -> Iterator[str]:
     """A process group for code that expects one. Yields the device, and leaves torch's settings as they were."""
     threads, deterministic = torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()
+    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
     torch.set_num_threads(plan.placement.threads)
     gpus, chosen = plan.placement.gpus, plan.settings.devices
     index = 0 if isinstance(chosen, str) else chosen if isinstance(chosen, int) else chosen[0]
@@ -81,7 +83,7 @@ def _world_of_one(plan: Plan) -> Iterator[str]:
         if own_group and dist.is_initialized():
             dist.destroy_process_group()
         torch.set_num_threads(threads)
-        torch.use_deterministic_algorithms(deterministic)
+        torch.use_deterministic_algorithms(deterministic, warn_only=warn_only)
         torch.autograd.set_detect_anomaly(False)
 
 # %% ../../nbs/launcher/26_debugging.ipynb #2196478f
@@ -108,7 +110,8 @@ def run_here(function: Callable[..., Any] | None, plan: Plan, lock: int) -> None
             assignment = Assignment(folder=plan.folder, entry=plan.entry, device=device, restartable=False)
             rank = Rank(assignment, process.link, dist.HashStore())
             process.link.send("up")
-            function = function or load_function(keeper.folder, 0, plan.settings.entry, rank.seed_start)
+            note_fall_to_cpu(rank)
+            function = function or load_function(keeper.folder, 0, rank)
             process.link.send("done", **run_function(rank, function))
     except KeyboardInterrupt:
         process.link.send("done", outcome="stopped")
@@ -122,3 +125,4 @@ def run_here(function: Callable[..., Any] | None, plan: Plan, lock: int) -> None
         supervisor.join()
         if rank:
             rank.peers.board.post({})
+            rank.loaders.close()

@@ -11,7 +11,7 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..config.errors import ConfigError
 from ..config.project import find_project
@@ -22,6 +22,9 @@ from ..store.code import SavedCode
 from ..store.disk import write_json
 from ..store.folder import Folder
 from ..store.importing import SavedImporter, moved, remember_source
+
+if TYPE_CHECKING:
+    from expkit.job.rank import Rank
 
 # %% ../../nbs/launcher/06_entry.ipynb #19653636
 def entry_file(entry: str | None) -> Path | None:
@@ -74,12 +77,12 @@ def enter_code(folder: Folder, number: int) -> None:
         remember_source(filename, code.cell(index).read_text())
 
 
-def load_function(folder: Folder, number: int, entry: str | None, seed_again: Callable[[], None]) -> Callable[..., Any]:
+def load_function(folder: Folder, number: int, rank: "Rank") -> Callable[..., Any]:
     """The shipped function, or else the one that `run.entry` names, or else `ek.fit`."""
     saved = SavedCode(folder, number).function
-    if saved.exists() and (function := unship(saved.read_bytes())):
+    if saved.exists() and (function := unship(saved.read_bytes(), str(rank.device))):
         return function
-    where, _, name = (entry or "expkit.train.fitting:fit").rpartition(":")
+    where, _, name = (rank.settings.entry or "expkit.train.fitting:fit").rpartition(":")
     if not where.endswith(".py"):
         return find_target(f"{where}:{name}", "run.entry")
     if (stem := Path(where).stem) in sys.modules:
@@ -88,5 +91,5 @@ def load_function(folder: Folder, number: int, entry: str | None, seed_again: Ca
     if getattr(module, "__cells__", False):
         # An exported script. Its statements stand for cells, which had run before the ranks were seeded.
         vars(sys.modules["__main__"]).update({k: v for k, v in vars(module).items() if not k.startswith("__")})
-        seed_again()
+        rank.seed_start()
     return function

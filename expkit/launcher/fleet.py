@@ -36,7 +36,7 @@ class Fleet:
         self._order_all(
             "start",
             serial=self.serial,
-            hosts=[hello["host"] for hello in self.line.hellos],
+            hellos=self.line.hellos,
             devices=plan.settings.devices,
             **order,
         )

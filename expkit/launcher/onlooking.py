@@ -12,7 +12,6 @@ import time
 from collections.abc import Callable
 
 from .attempt import Attempt, report
-from .causes import first_cause
 from .keeper import Keeper
 from .planning import Plan
 from .ranks import Team
@@ -45,7 +44,7 @@ class ScriptAttempt(Attempt):
             return None  # it may be flushing its files
         final = bool(heard.errors) and time.monotonic() - heard.errors[0]["time"] > 0.4
         exits, returned = {i: code for i, code in enumerate(codes) if code}, [i for i, c in enumerate(codes) if c == 0]
-        self.failure = first_cause(heard.errors, exits, returned, final=final)
+        self.failure = heard.find_failure(exits, returned, final=final)
         return "failed" if self.failure or self.keeper.orphaned else "finished" if len(returned) == self.size else None
 
     def serve(self) -> None:

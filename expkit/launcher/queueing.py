@@ -10,7 +10,7 @@ import collections
 import signal
 import time
 
-from .holding import Holding
+from .holding import Holding, describe_busy
 from .keeper import Keeper
 from .planning import Plan
 from ..store.commands import receive
@@ -18,6 +18,7 @@ from ..store.commands import receive
 # %% ../../nbs/launcher/19_queueing.ipynb #2fdf7cec
 def try_devices(plan: Plan, keeper: Keeper, holding: Holding) -> str | None:
     """Put the plan on free devices, or say who has them."""
+    held_before = set(holding.held)
     try:
         found = holding.take(plan.settings, plan.placement)
     except OSError as error:
@@ -28,6 +29,9 @@ def try_devices(plan: Plan, keeper: Keeper, holding: Holding) -> str | None:
     if isinstance(found, str):
         return found
     plan.placement = found
+    new = holding.held.keys() - held_before  # the others are busy with this run's last attempt, or with another run
+    for sentence in describe_busy([gpu for gpu in found.gpus if f"GPU {gpu}" in new]):
+        keeper.note(sentence)
     return None
 
 

@@ -20,6 +20,7 @@ import torch.distributed as dist
 
 from ..config.run_settings import RunSettings
 from ..config.spans import seconds
+from .gpus import visible_gpus
 from .ranks import open_store
 from .worlds import World
 from ..store.disk import RunError, list_names, read_json, write_json
@@ -87,7 +88,7 @@ def _welcome(line: Line, size: int, confirmed: dict[int, Any]) -> bool:
 def rendezvous(world: World, settings: RunSettings, shared: Path) -> Line:
     """Returns when all processes have met. `shared` is a folder that all of them see."""
     limit, began = seconds(settings.rendezvous_timeout), time.monotonic()
-    hello = {"origins": world.origins, "host": socket.gethostname()}
+    hello = {"origins": world.origins, "host": socket.gethostname(), "gpus": visible_gpus()}
     address, note = settings.rendezvous or world.address, shared / f".rendezvous-{world.key}.json"
 
     def wait(look: Callable[[], Found | None], missing: Callable[[], str]) -> Found:

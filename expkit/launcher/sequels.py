@@ -36,8 +36,8 @@ def inexact_replay(journal: Journal, plan: Plan) -> str | None:
         del theirs.points[name]  # others may come from a clock
     if divergence := compare_curves(theirs, ours, parent["step"])[1]:
         return f"the replay left its parent's curve: {divergence}"
-    if plan.placement.gpus and not plan.settings.deterministic:
-        return "a replay on CUDA is exact only with `run.deterministic`"
+    if plan.placement.gpus and plan.settings.deterministic is not True:
+        return "a replay on CUDA is exact only with `run.deterministic=true`"
     before = [e for e in journal.attempts[: parent["attempts"]] if e["step"] <= parent["step"]][-1]
     if (before["ranks"], before.get("threads", plan.entry["threads"])) != (plan.entry["ranks"], plan.entry["threads"]):
         return "the replay had another number of ranks or threads"

@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..job.link import STEERING_SIGNALS
 from .devices import Placer, place
-from .environment import describe_environment
+from .environment import HUB_WARNING, describe_environment, under_jupyterhub
 from .holding import Holding
 from .keeper import Keeper
 from .mirroring import start_mirror
@@ -153,6 +153,8 @@ def supervise(plan: Plan, lock: int, place: Placer = place, muster: Muster | Non
     holding = Holding(plan.folder, plan.entry["time"])
     try:
         os.chdir("/")
+        if under_jupyterhub() and not plan.job:
+            keeper.note(HUB_WARNING)
         last_word = _run_attempts(plan, keeper, holding, signals, muster)
         holding.release()
         last_word()

@@ -17,7 +17,8 @@ import psutil
 
 from ..config.errors import ConfigError
 from ..config.run_settings import RunSettings
-from .devices import Placement, count_cores, count_gpus, place
+from .devices import Placement, count_cores, place
+from .gpus import is_uuid
 from ..store.disk import RunError
 
 # %% ../../nbs/launcher/27_worlds.ipynb #97dbe360
@@ -39,22 +40,48 @@ class World:
     )  # who started it, and whether perhaps not for the first time
     guessed: bool = False  # the launcher has not said how the ranks are spread over the nodes
 
-    def among(self, hosts: list[str]) -> "World":
-        """With the guess replaced by what the hosts' names show, which are known after the rendezvous."""
-        mine = hosts[self.rank]
-        local: dict[str, Any] = {"local_rank": hosts[: self.rank].count(mine), "local_size": hosts.count(mine)}
-        return dataclasses.replace(self, **local) if self.guessed else self
+    host_gpus: dict[int, list[str]] = dataclasses.field(default_factory=dict)  # by rank, what each on this host sees
+
+    def among(self, hellos: list[dict[str, Any]]) -> "World":
+        """With what the rendezvous has shown: each process's host, and the GPUs that it sees."""
+        neighbours = [rank for rank, hello in enumerate(hellos) if hello["host"] == hellos[self.rank]["host"]]
+        world = dataclasses.replace(self, host_gpus={rank: hellos[rank]["gpus"] for rank in neighbours})
+        if self.guessed:
+            return dataclasses.replace(world, local_rank=neighbours.index(self.rank), local_size=len(neighbours))
+        return world
+
+    def _own_gpu(self) -> str | None:
+        """Where the launcher shows each process other GPUs: the first of this one's that no lower rank has taken."""
+        seen = list(self.host_gpus.values())
+        if not any(seen):
+            return None
+        if not all(is_uuid(gpu) for gpus in seen for gpu in gpus):  # each may have another GPU 0, or the same one
+            alone = len(self.host_gpus[self.rank]) == 1 and (self.launcher == "srun" or len({*map(tuple, seen)}) > 1)
+            return self.host_gpus[self.rank][0] if alone else None
+        if all(gpus == seen[0] for gpus in seen):
+            return None
+        taken: dict[int, str] = {}
+        for rank, gpus in self.host_gpus.items():
+            free = [gpu for gpu in gpus if gpu not in taken.values()]
+            if not free:
+                problem = f"rank {rank} sees no GPU that a lower rank does not need. Give each task one of its own."
+                raise ConfigError(problem, "run.devices")
+            taken[rank] = free[0]
+        return taken[self.rank]
 
     def place(self, settings: RunSettings) -> Placement:
-        """This node's GPUs. A scheduler may show each task only its own."""
-        bound = self.launcher == "srun" and settings.devices != "cpu" and count_gpus() == 1
+        """This node's GPUs, or this process's own."""
         try:
-            local = place(dataclasses.replace(settings, nproc=1 if bound else self.local_size))
+            own = None if settings.devices == "cpu" else self._own_gpu()
+            local = place(dataclasses.replace(settings, nproc=1 if own else self.local_size))
         except ConfigError as error:
             raise ConfigError(f"On {socket.gethostname()}: {error}") from None
+        threads = local.threads
         given = os.environ.get("SLURM_CPUS_PER_TASK", "") if self.launcher == "srun" else ""
-        fair = min(int(given), count_cores()) if given.isdecimal() and "OMP_NUM_THREADS" not in os.environ else None
-        return Placement(self.size, settings.threads or fair or local.threads, local.gpus, launcher=self.launcher)
+        if given.isdecimal() and "OMP_NUM_THREADS" not in os.environ:
+            threads = min(int(given), count_cores())
+        gpus = (own,) if own else local.gpus
+        return Placement(self.size, settings.threads or threads, gpus, launcher=self.launcher, numbers=local.numbers)
 
 # %% ../../nbs/launcher/27_worlds.ipynb #f7783c19
 _VARIABLES = {

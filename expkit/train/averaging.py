@@ -7,13 +7,26 @@ __all__ = ['Ema']
 
 # %% ../../nbs/train/05_averaging.ipynb #d089c994
 import copy
+from typing import Any
 
 import torch
 from torch import nn
 
+from ..job.sharding import slices_of
 from ..store.shards import is_sharded, laid_out_as
+from .skipping import by_dtype
 
 # %% ../../nbs/train/05_averaging.ipynb #aa7a625c
+def _lerp(averages: list[torch.Tensor], weights: list[torch.Tensor], share: float | torch.Tensor) -> None:
+    if not averages:
+        return
+    if isinstance(share, torch.Tensor):
+        shares = {dtype: share.to(dtype) for dtype in {average.dtype for average in averages}}
+        torch._foreach_lerp_(averages, weights, [shares[average.dtype] for average in averages])
+    else:
+        torch._foreach_lerp_(averages, weights, share)
+
+
 class Ema:
     """`module` follows `model`. Buffers are copied, not averaged.
 
@@ -42,17 +55,32 @@ class Ema:
         self.exact = {i: p.float() for i, p in enumerate(self.module.parameters()) if p.dtype in narrow}
 
     @torch.no_grad()
-    def update(self, count: int) -> None:
-        """Take in the weights after the `count`th update, counted from 1."""
-        decay = min(self.decay, (1 + count) / (10 + count)) if self.warmup else self.decay
-        ours, theirs = list(self.module.parameters()), list(self.model.parameters())
+    def update(self, count: int | torch.Tensor, *, finite: torch.Tensor | None = None) -> None:
+        """Take in the weights after the `count`th update, counted from 1.
+
+        `finite`, a boolean on the GPU, says whether that update was made. The host waits for neither argument.
+        """
+        share = self._share(count)
+        if finite is not None:
+            share = finite.double() * share
+        ours = slices_of(list(self.module.parameters()))
+        theirs = slices_of(list(self.model.parameters()))
         wide = [i for i, own in enumerate(ours) if own.is_floating_point() and i not in self.exact]
-        if wide:
-            torch._foreach_lerp_([ours[i] for i in wide], [theirs[i] for i in wide], 1 - decay)
-        for i, average in self.exact.items():
-            ours[i].copy_(average.lerp_(theirs[i].float(), 1 - decay))
-        for own, buffer in zip(self.module.buffers(), self.model.buffers(), strict=True):
-            own.copy_(buffer)
+        _lerp([ours[i] for i in wide], [theirs[i] for i in wide], share)
+        for i, average in zip(self.exact, slices_of(list(self.exact.values())), strict=True):
+            _lerp([average], [theirs[i].float()], share)
+            ours[i].copy_(average)
+        sources = dict(zip(self.module.buffers(), self.model.buffers(), strict=True))
+        for buffers in by_dtype(sources):
+            torch._foreach_copy_(buffers, [sources[buffer] for buffer in buffers])
+
+    def _share(self, count: int | torch.Tensor) -> Any:
+        """How much of the new weights goes into the average."""
+        if not self.warmup:
+            return 1 - self.decay
+        if isinstance(count, torch.Tensor) and not count.is_cpu:
+            return 1 - ((1 + count.double()) / (10 + count)).clamp(max=self.decay)
+        return 1 - min(self.decay, (1 + int(count)) / (10 + int(count)))
 
     def state_dict(self) -> dict[int, torch.Tensor]:
         return self.exact

@@ -9,10 +9,13 @@ __all__ = ['build_callable', 'Losses']
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
+
 from ..config.building import build_node
 from ..config.errors import ConfigError, suggest
 from ..config.fit_settings import LossSettings
 from ..config.targets import find_target
+from ..job.readback import Readback
 from ..job.tallies import Mean
 
 # %% ../../nbs/train/06_losses.ipynb #0be97a4e
@@ -28,6 +31,12 @@ class Losses:
     def __init__(self, terms: list[LossSettings], note: Callable[[str], None] = print) -> None:
         self.terms, self.note, self.noted = terms, note, False
         self.functions = [build_callable(t.fn, f"train.losses.{i}.fn") if t.fn else None for i, t in enumerate(terms)]
+        self.readback = Readback()  # the counts of tokens may be on a GPU
+
+    def _note_if(self, counts_differ: torch.Tensor) -> None:
+        if counts_differ and not self.noted:
+            self.noted = True
+            self.note("The losses are means over different counts. Their sum weighs batches by the first one's count.")
 
     def __call__(self, outputs: Any, *, required: bool = True) -> dict[str, Any]:
         """Unless `required`, outputs that do not feed the terms are returned as they are."""
@@ -51,7 +60,8 @@ class Losses:
         weighted += [(1.0, rest["loss"])] if "loss" in rest else []
         total = sum(weight * (value.value if isinstance(value, Mean) else value) for weight, value in weighted)
         counts = [value.weight for _, value in weighted if isinstance(value, Mean)]
-        if len(counts) > 1 and not self.noted and len(set(map(float, counts))) > 1:
-            self.noted = True
-            self.note("The losses are means over different counts. Their sum weighs batches by the first one's count.")
+        if not self.noted:
+            for count in counts[1:]:
+                self.readback.request(torch.as_tensor(count != counts[0]), self._note_if)
+            self.readback.poll()
         return {**rest, **values, "loss": Mean(total, counts[0]) if counts else total}

@@ -22,7 +22,9 @@ from ..job.job import Job
 from ..job.nested import size_of
 from ..job.retuning import parameters_of
 from ..job.tallies import Mean, is_metric
+from ..store.shards import whole
 from .losses import Losses
+from .skipping import StatisticsBackup
 from .task import Task
 
 # %% ../../nbs/train/10_stepping.ipynb #a6dcc14c
@@ -36,7 +38,8 @@ def _loggable(outputs: dict[str, Any]) -> Iterator[tuple[str, Any]]:
     for name, value in outputs.items():
         value = value.value if isinstance(value, Mean) else value
         if isinstance(value, torch.Tensor) and value.ndim <= 1:
-            yield name, value.detach().float().mean() if value.ndim else value.detach()
+            value = whole(value.detach())
+            yield name, value.float().mean() if value.ndim else value
         elif isinstance(value, int | float):
             yield name, value
 
@@ -60,39 +63,66 @@ def _resting(optimizers: list[Optimizer]) -> Iterator[None]:
         parameter.requires_grad_(True)
 
 # %% ../../nbs/train/10_stepping.ipynb #599bd3dc
+def _as_weight(weight: Any) -> Any:
+    """A float, unless it is on a GPU."""
+    if isinstance(weight, torch.Tensor) and not weight.is_cpu:
+        return weight.detach().reshape(()).float()
+    return float(weight)
+
+
+def _times(value: Any, weight: Any) -> Any:
+    return value if type(weight) is float and weight == 1 else value * weight
+
+
+def _mean_weight(job: Job, total: Any) -> Any:
+    """On all ranks: the mean of their `total`, to divide by. Where nothing has weight, dividing changes nothing."""
+    if job.device.type == "cpu":
+        if job.world_size > 1:
+            dist.all_reduce(shared := torch.tensor(total, dtype=torch.float64))
+            total = shared.item() / job.world_size
+        return total or None
+    if not isinstance(total, torch.Tensor):  # on this rank; the others' sums must go by the same backend
+        total = torch.full((), total, device=job.device)
+    if job.world_size > 1:
+        dist.all_reduce(total)
+        total = total / job.world_size
+    return torch.where(total == 0, 1.0, total)
+
+
 class Stepper:
     """`even` promises that all batches have one size, which saves a collective."""
 
     def __init__(
         self, job: Job, task: Task, model: nn.Module, optimizers: dict[str, Optimizer], train: TrainSettings, even: bool
     ) -> None:
-        self.job, self.task, self.model, self.optimizers, self.train, self.even = (
-            job,
-            task,
-            model,
-            optimizers,
-            train,
-            even,
-        )
-        self.losses, self.turns = Losses(train.losses, job.note), takes_turns(task)
+        self.job = job
+        self.task = task
+        self.model = model
+        self.optimizers = optimizers
+        self.train = train
+        self.even = even
+        self.on_gpu = job.device.type != "cpu"
+        self.losses = Losses(train.losses, job.note)
+        self.turns = takes_turns(task)
         self.metrics: dict[int, Any] = {}  # torchmetrics objects that training has fed, which validation must reset
-        norms = [layer for layer in model.modules() if getattr(layer, "track_running_stats", False)]
-        self.statistics = [buffer for layer in norms for buffer in layer.buffers(recurse=False)]
-        self.backup = [buffer.clone() for buffer in self.statistics]
+        self.statistics = StatisticsBackup(model)
 
-    def __call__(self, batches: list[Any]) -> tuple[dict[str, Any], bool]:
-        """The values to log, and whether every update was made."""
-        if self.statistics:
-            torch._foreach_copy_(self.backup, self.statistics)
+    def __call__(self, batches: list[Any]) -> tuple[dict[str, Any], bool | torch.Tensor]:
+        """The values to log, and whether every update was made. On a GPU, that is a tensor."""
+        self.statistics.save()
         values: dict[str, Any] = {}
-        for name in self.optimizers if self.turns else ():
-            with _resting([other for other in self.optimizers.values() if other is not self.optimizers[name]]):
-                turn = self._update(batches, [self.optimizers[name]], optimizer=name)
-            values |= {f"{name}/{key}".lstrip("/"): value for key, value in turn.items()}
-        values = values or self._update(batches, list(self.optimizers.values()))
-        finite = all(math.isfinite(value) for name, value in values.items() if name.endswith("grad_norm"))
-        if self.statistics and not finite:
-            torch._foreach_copy_(self.statistics, self.backup)
+        norms = []
+        if self.turns:
+            for name, optimizer in self.optimizers.items():
+                with _resting([other for other in self.optimizers.values() if other is not optimizer]):
+                    turn = self._update(batches, [optimizer], optimizer=name)
+                values |= {f"{name}/{key}".lstrip("/"): value for key, value in turn.items()}
+                norms.append(turn["grad_norm"])
+        else:
+            values = self._update(batches, list(self.optimizers.values()))
+            norms.append(values["grad_norm"])
+        finite = sum(norms[1:], norms[0]).isfinite() if self.on_gpu else all(map(math.isfinite, norms))
+        self.statistics.restore_unless(finite)
         return values, finite
 
     def _update(self, batches: list[Any], optimizers: list[Optimizer], **turn: str) -> dict[str, Any]:
@@ -105,17 +135,20 @@ class Stepper:
                 loss, weight = _loss_in(outputs)
                 self.metrics |= {id(value): value for value in outputs.values() if is_metric(value)}
                 weighed = not alone and (weight is not None or not self.even)
-                weight = float(size_of(batch) if weight is None else weight) if weighed else 1 / len(batches)
-                job.backward(loss if weight == 1 else loss * weight)
-            total += weight
+                weight = _as_weight(size_of(batch) if weight is None else weight) if weighed else 1 / len(batches)
+                job.backward(_times(loss, weight))
+            total = total + weight
             for name, value in _loggable(outputs):
-                value = value if weight == 1 else value * weight
+                value = _times(value, weight)
                 sums[name] = sums[name] + value if name in sums else value
-        if weighed and job.world_size > 1:
-            dist.all_reduce(shared := torch.tensor(total, dtype=torch.float64))
-            total = shared.item() / job.world_size
-        divisor = total if weighed and total else None
+        divisor = _mean_weight(job, total) if weighed else None
         norm = job.update(
-            *optimizers, clip_norm=self.train.clip_norm, clip_value=self.train.clip_value, divide_by=divisor
+            *optimizers,
+            clip_norm=self.train.clip_norm,
+            clip_value=self.train.clip_value,
+            divide_by=divisor,
+            non_blocking=self.on_gpu,
         )
-        return {**({name: value / divisor for name, value in sums.items()} if divisor else sums), "grad_norm": norm}
+        if divisor is not None:
+            sums = {name: value / divisor for name, value in sums.items()}
+        return {**sums, "grad_norm": norm}

@@ -27,6 +27,7 @@ from .averaging import Ema
 from .callbacks import Callback, EarlyStop
 from .data import Data
 from .optimization import Optimization
+from .skipping import SkipCounter
 from .speed import Speedometer
 from .stepping import Stepper, takes_turns
 from .task import Task
@@ -98,6 +99,7 @@ class _Parts:
             job.track(ema=self.ema.module, **({"ema_exact": self.ema} if self.ema.exact else {}))
         self.models = {"val": model} | ({"val_ema": self.ema.module} if self.ema else {})
         self.stepper = Stepper(job, task, model, self.optimization.optimizers, train, data.even)
+        self.skips = SkipCounter(job, self.progress)
         self.speed = Speedometer(job.device)
         place_helpers(job, model, [task, *self.stepper.losses.functions])
         self.needs_monitor = bool(train.early_stop) or "validation" in self.optimization.moments.values()
@@ -127,11 +129,9 @@ class Trainer(_Parts):
         self.speed.working()
         rates = self.optimization.rates()
         values, finite = self.stepper(batches)
-        progress["in_a_row"] = 0 if finite else progress["in_a_row"] + 1
-        if not finite:
-            self._count_skip()
-        elif self.ema:
-            self.ema.update(job.step - progress["skipped"])
+        self.skips.count(finite, self.train.max_nonfinite)
+        if self.ema and finite is not False:
+            self.ema.update(job.step - progress["skipped"], finite=None if finite is True else finite)
         self.optimization.advance("step")
         self.speed.worked(sum(map(size_of, batches)) * job.world_size)
         if self.train.log_every == 1 or job.due(self.train.log_every):
@@ -139,15 +139,6 @@ class Trainer(_Parts):
         self.call("on_step", values)
         if self.train.time and job.elapsed > seconds(self.train.time):
             job.finish()
-
-    def _count_skip(self) -> None:
-        self.progress["skipped"] += 1
-        self.job.log({"train/skipped_steps": self.progress["skipped"]})
-        if (count := self.progress["in_a_row"]) >= self.train.max_nonfinite:
-            raise FloatingPointError(
-                f"The gradients were non-finite in {count} steps in a row (`train.max_nonfinite`), up to step "
-                f"{self.job.step}. Try a lower rate, or find the source with `run.detect_anomaly=true`."
-            )
 
     def look(self) -> dict[str, Any]:
         """Validate and log, and leave all state as it is. So a validation on request changes nothing in the run."""
@@ -163,7 +154,8 @@ class Trainer(_Parts):
         job, monitor = self.job, self.rules.monitor
         if not self.data.val or self.progress["validated"] == job.step:
             return
-        check_monitor(job, monitor, results := self.look(), needed=self.needs_monitor)
+        results = self.look()
+        check_monitor(job, monitor, results, needed=self.needs_monitor)
         numbers = {name: value for name, value in results.items() if isinstance(value, int | float)}
         self.progress.update(validated=job.step, results=numbers)
         if regular and self.needs_monitor:
@@ -176,6 +168,8 @@ class Trainer(_Parts):
     def end_epoch(self) -> None:
         """A stream's last step is known only now, so that is when its validation by epochs is due."""
         job, every = self.job, span(self.train.val_every) if self.train.val_every else None
+        if job.ending:
+            self.skips.settle()
         if job.epoch_done:
             if every and every.unit == "epochs" and not self.batches.per_epoch and (job.epoch + 1) % every.amount == 0:
                 self.validate()

@@ -17,7 +17,7 @@ demo: $(VENV)/.ready
 	@echo
 	@echo "To look at the result:"
 	@echo "  $(BIN)/expkit ls"
-	@echo "  $(BIN)/tensorboard --logdir runs"
+	@echo "  $(BIN)/tensorboard --logdir runs --load_fast=false"
 	@echo "  make lab, and in a cell:  import expkit as ek; ek.runs()[-1]"
 
 # Many tests mostly wait, for a browser or a scheduler, so there is one more worker than there are cores.

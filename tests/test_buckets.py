@@ -130,8 +130,10 @@ def test_options_of_ddp(option):
 
 @pytest.mark.parametrize("option", ["gradient_as_bucket_view=true", "static_graph=true"])
 def test_options_go_with_accumulation(option):
-    runs = [ek.launch(jobs.FIT, jobs.fitted, nproc=2, overrides=words) for words in ([], [f"run.ddp.{option}"])]
-    assert runs[0].wait() == runs[1].wait()
+    cfg = ek.load_config(jobs.FIT, overrides=["+optim._target_=torch.optim.SGD"])
+    runs = [ek.launch(cfg, jobs.fitted, nproc=2, overrides=words) for words in ([], [f"run.ddp.{option}"])]
+    assert runs[0].wait() == pytest.approx(runs[1].wait())
+    torch.testing.assert_close(*(run.last.weights() for run in runs))
 
 
 @pytest.mark.parametrize(

@@ -69,7 +69,7 @@ class DdpSettings:
 
     bucket_cap_mb: float | None = setting(None, "The size of the buckets of gradients; by default torch's 25.", least=0)
     gradient_as_bucket_view: bool = setting(False, "Keep the gradients in the buckets, which saves a copy of them.")
-    static_graph: bool = setting(False, "Promise that each step uses the same parameters in the same order.")
+    static_graph: bool = setting(False, "Promise that all passes are alike. Then each one is averaged.")
     comm_hook: Literal["fp16", "bf16"] | None = setting(None, "Send the gradients in this type. `bf16` takes NCCL.")
 
 

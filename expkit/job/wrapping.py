@@ -119,10 +119,10 @@ class Replica:
         if self.ddp is None or self.trained != self.covered:
             self._hook()
             return self.call(*args, **kwargs)
-        if not self.sync and self.ddp.static_graph:  # DDP fails an assertion if such a pass is its first
-            return self.call(*args, **kwargs)
-        self.ddp.require_backward_grad_sync = self.sync
-        self.armed, self.inside = self.armed or self.sync, True
+        sync = self.sync or self.ddp.static_graph  # which learns from its first pass, and fails if that is local
+        self.ddp.require_backward_grad_sync = sync
+        self.armed = self.armed or sync
+        self.inside = True
         try:
             return self.ddp(*args, **kwargs)
         except RuntimeError as error:

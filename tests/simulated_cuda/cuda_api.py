@@ -73,8 +73,11 @@ def synchronize(device=None):
     call("deliver_transfers", call("count_transfers"))
 
 
-class Event:
+class Event(torch.Event):
     """The device lags behind the host: an event is reached when it is waited for, or asked about for a third time."""
+
+    def __new__(cls, *args, **kwargs):
+        return super().__new__(cls, "cuda")
 
     def __init__(self, *args, **kwargs):
         self.transfers = 0
@@ -110,9 +113,6 @@ class Stream:
         """Its work is in order already."""
 
     wait_stream = wait_event
-
-    def is_capturing(self):
-        return False
 
     def synchronize(self):
         synchronize()
@@ -162,7 +162,6 @@ def replace_cuda_module():
     torch.backends.cuda.is_built = lambda: True
     torch.backends.cudnn.is_acceptable = lambda tensor: False  # it is so anyway, but with a warning
     torch._C._cuda_hasPrimaryContext = lambda index: bool(call("device_bits") >> index & 1)
-    torch.accelerator.current_stream = lambda device=None: Stream()
     torch._C._accelerator_getDeviceIndex = torch.cuda.current_device
     torch._C._accelerator_setDeviceIndex = set_device
 

@@ -1110,6 +1110,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                   'expkit.job.peers.Peers._excuse': ('job/peers.html#peers._excuse', 'expkit/job/peers.py'),
                                   'expkit.job.peers.Peers._receive': ('job/peers.html#peers._receive', 'expkit/job/peers.py'),
                                   'expkit.job.peers.Peers.advance': ('job/peers.html#peers.advance', 'expkit/job/peers.py'),
+                                  'expkit.job.peers.Peers.from_rank_zero': ('job/peers.html#peers.from_rank_zero', 'expkit/job/peers.py'),
                                   'expkit.job.peers.Peers.insist': ('job/peers.html#peers.insist', 'expkit/job/peers.py'),
                                   'expkit.job.peers.Peers.join': ('job/peers.html#peers.join', 'expkit/job/peers.py'),
                                   'expkit.job.peers.Peers.meet': ('job/peers.html#peers.meet', 'expkit/job/peers.py'),

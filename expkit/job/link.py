@@ -46,7 +46,7 @@ def new_counters(step: int = 0) -> list[int]:
 
 DUMP = signal.SIGURG  # asks a rank for its stack; harmless to one that is not ready yet
 STEERING_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
-_TIMEOUT = re.compile(r"Timed out waiting \d+ms for")  # of a collective, in gloo's words
+_TIMEOUT = re.compile(r"Timed out waiting \d+ms for|Application timeout caused")  # of a collective, in gloo's words
 _ECHO = re.compile(r"Connection (closed|reset) by peer|Broken pipe|remote process exit|Read error \[|ncclRemoteError")
 
 

@@ -62,6 +62,7 @@ class Peers:
         self.check_earlier = check_earlier
         self.board, self.orders, self.lock = board, Orders(board), threading.Lock()
         self.phase = self.polls = 0
+        self.shared = 0  # how often `from_rank_zero` has been called
         self.asked: list[tuple[int, str]] = []
         self.answered: collections.deque[str] = collections.deque(maxlen=256)
         board.listen(self._receive)
@@ -110,6 +111,16 @@ class Peers:
         self.check_earlier()
         self.insist(present := self.result(self.join(label, word)))
         return [word for _, word in present.values()]
+
+    def from_rank_zero(self, word: Any) -> Any:
+        """On all ranks: rank 0's word. Rank 0 does not wait, and no collective is spent."""
+        self.shared += 1
+        topic = f"shared{self.shared}"
+        if self.board.rank == 0:
+            self.board.put(topic, word)
+        [word] = self.board.collect(topic, [0])
+        self.board.release(topic, self.board.world_size)
+        return word
 
     def insist(self, present: dict[int, list[Any]]) -> None:
         """Raise unless all ranks were there, doing the same."""

@@ -156,9 +156,8 @@ class Replica:
     def _adopt_order(self, indices: list[int]) -> None:
         """On all ranks: plan for these parameters, in the order of rank 0's latest pass. Unused ones come last."""
         places = {parameter: place for place, parameter in enumerate(self.arrivals)}
-        order = torch.tensor(sorted(indices, key=lambda index: places.get(self.parameters[index], len(self.arrivals))))
-        dist.broadcast(order, 0)
-        self.plan.order = order.tolist()
+        order = sorted(indices, key=lambda index: places.get(self.parameters[index], len(self.arrivals)))
+        self.plan.order = self.rank.peers.from_rank_zero(order)
         self.plan.observed = True
 
     def catch_up(self) -> None:

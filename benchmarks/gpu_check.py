@@ -226,11 +226,12 @@ def main() -> int:
 
     gpus = visible_gpus()
     cards = [card for card in list_cards() if card.uuid in gpus]
-    machine = f"{len(gpus)} × {cards[0].name if cards else 'GPU'}, driver {driver_version()}, {os.cpu_count()} cores"
+    found = f"{len(gpus)} × {cards[0].name if cards else 'GPU'}, driver {driver_version()}" if gpus else "No GPU"
+    machine = f"{found}, {os.cpu_count()} cores"
     report.head += f"\n\n{machine}, Python {platform.python_version()}, torch {torch.__version__}."
     report.head += " A rehearsal with toy models." if args.tiny else " Ratios are medians, with their quartiles."
     if not gpus:
-        report.set("Machine", "a GPU", "torch finds none here. `expkit doctor` says why", error="")
+        report.set("Machine", "a GPU", "torch finds none here. `python -m expkit doctor` says why", error="")
         return 1
     memory = min((read_load(card).total for card in cards), default=0)
     with tempfile.TemporaryDirectory(prefix="expkit-gpu-check-", ignore_cleanup_errors=True) as folder:

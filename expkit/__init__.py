@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from expkit.control.launching import launch as launch
     from expkit.control.listing import open_run as open_run
     from expkit.control.listing import runs as runs
+    from expkit.control.resume_check import check as check
     from expkit.control.run import Run as Run
     from expkit.control.sweeping import open_sweep as open_sweep
     from expkit.control.sweeping import sweep as sweep
@@ -49,6 +50,7 @@ _HOMES = {
     "RunStopped": "control.errors",
     "Task": "train.task",
     "build": "config.building",
+    "check": "control.resume_check",
     "compare": "control.comparing",
     "exec": "control.executing",
     "fit": "train.fitting",

@@ -78,12 +78,12 @@ def evaluate(run: RunName, overrides: Overrides = None, checkpoint: Which = None
 
 def weights(
     run: RunName,
-    out: Annotated[Path, typer.Argument(help="The .safetensors file to write.")],
+    out: Annotated[Path, typer.Argument(help="The file to write: .safetensors, or .pt or .pth for torch.load.")],
     checkpoint: Which = None,
     name: Annotated[str | None, typer.Option(help="Which tracked model, such as `ema`.")] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")] = False,
 ) -> None:
-    """Write a checkpoint's model as safetensors."""
+    """Write a checkpoint's model as a state dict."""
     from expkit.train.weights import export_weights
 
     if out.is_dir():

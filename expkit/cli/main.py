@@ -16,7 +16,7 @@ from typing import Any
 
 import typer
 
-from . import acting, branching, doctor, looking, starter, submitting, tidying, training
+from . import acting, branching, check, doctor, looking, starter, submitting, tidying, training
 from ..config.errors import ConfigError
 from ..store.disk import RunError
 
@@ -31,6 +31,7 @@ def make_app() -> typer.Typer:
         "fork": branching.fork,
         "sweep": branching.sweep,
         "eval": acting.evaluate,
+        "check": check.check,
     }
     for name, command in with_overrides.items():
         app.command(name, context_settings={"ignore_unknown_options": True})(command)

@@ -75,6 +75,7 @@ def execute(
     name: Annotated[str | None, typer.Option(help="Starts the name of that new folder.")] = None,
     local_rank: Annotated[bool, typer.Option("--local-rank", "--local_rank", help="Pass it --local_rank=N.")] = False,
     module: Annotated[bool, typer.Option("--module", "-m", help="SCRIPT is a module, as for python -m.")] = False,
+    plain: Annotated[bool, typer.Option("--plain", help="One process without RANK, as from python.")] = False,
     settings: Annotated[list[str] | None, typer.Option("--set", metavar="run.KEY=VALUE", help="Repeatable.")] = None,
     slurm: SlurmOptions = None,
     detach: Detach = False,
@@ -83,5 +84,5 @@ def execute(
     from expkit.control.executing import exec
 
     options: dict[str, Any] = {"nproc": nproc, "dir": dir, "name": name, "overrides": settings or ()}
-    options |= {"local_rank": local_rank, "module": module, "slurm": slurm_options(slurm)}
+    options |= {"local_rank": local_rank, "module": module, "plain": plain, "slurm": slurm_options(slurm)}
     see_through(lambda: exec(*words, **options), None, detach=detach)

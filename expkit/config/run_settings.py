@@ -92,6 +92,7 @@ class RunSettings:
         "ddp", "`zero` shards the optimizer's state over the ranks, and `fsdp` the weights and gradients too."
     )
     ddp: DdpSettings | None = setting(None, "Options of `DistributedDataParallel`.")
+    gather_bf16: bool = setting(True, "Under `fsdp` with bf16, gather the weights in bf16 and not in fp32.")
     activation_checkpointing: bool = setting(False, "Compute each block again in the backward pass, to save memory.")
     blocks: list[str] = setting(
         list, "The classes that are sharded or recomputed as units; by default the members of the model's lists."

@@ -9,11 +9,13 @@ __all__ = ['halted', 'await_reply', 'require_live', 'ask', 'ask_to_stop']
 import contextlib
 import dataclasses
 import os
+import signal
+import socket
 from typing import Any
 
 from .errors import halt_error
 from ..store.commands import send, take_reply
-from ..store.disk import RunError
+from ..store.disk import FileSystemError, RunError
 from ..store.folder import Folder
 from ..store.slurm import cancel
 from ..store.status import HALTED, Status, claim, is_parked, read_status, stored_status, write_status
@@ -63,5 +65,12 @@ def ask_to_stop(folder: Folder, *, force: bool = False) -> None:
                 if status.job:  # if this fails, the job will start, find the run stopped, and end
                     cancel(status.job)
             os.close(lock)
-    if status.state not in HALTED:
+    if status.state in HALTED:
+        return
+    try:
         send(folder, "stop", **({"patience": 0} if force else {}))
+    except FileSystemError:  # there is no room even for a name
+        if not status.pid or status.host != socket.gethostname() or status.job or not os.access(folder.path, os.W_OK):
+            raise
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(status.pid, signal.SIGTERM)

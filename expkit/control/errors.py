@@ -28,4 +28,6 @@ def halt_error(name: str, status: Status) -> RunError:
         return RunStopped(f"The run {name} was stopped at step {status.step}. Resume it to go on.")
     if failure := status.failure:
         return RunFailed(f"The run {name} failed. {failure['summary']}", failure["rank"], failure["traceback"])
+    if not status.time and status.notes:
+        return RunFailed(f"It is not known how the run {name} ended: {status.notes[0]} Resume it to go on.")
     return RunFailed(f"The run {name} is lost: its processes vanished after step {status.step}. Resume it to go on.")

@@ -38,11 +38,12 @@ def pick_checkpoint(run: Run, which: str | None) -> Checkpoint:
 
 def evaluate_checkpoint(run: Run, checkpoint: Checkpoint, overrides: Iterable[str] = ()) -> dict[str, float]:
     """The validation results. The run itself is not touched."""
-    if (journal := Journal(source := Folder(run.dir))).is_script:
+    if (journal := Journal(source := Folder(run.dir)).verified()).is_script:
         raise RunError(f"{run.name} is a script that `exec` started, so expkit does not know how to evaluate it.")
     tree = apply_overrides(journal.config(checkpoint.step), [*overrides, "run.tensorboard=false", "run.max_restarts=0"])
     with tempfile.TemporaryDirectory(prefix="expkit-eval-") as path:
         (folder := Folder(Path(path, f"eval-{run.name}"))).path.mkdir()
+        SavedCode(source, journal.code).verify()
         SavedCode(source, journal.code).copy_to(folder, 0)
         with owning(folder) as lock:
             pins = pin(tree, journal.pins())

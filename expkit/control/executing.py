@@ -45,13 +45,18 @@ def exec(
     overrides: Iterable[str] = (),
     local_rank: bool = False,
     module: bool = False,
+    plain: bool = False,
     slurm: Slurm = None,
 ) -> Run:
     """Run an unchanged torchrun-style script with these arguments, on ranks that outlive this process.
 
     `local_rank` also passes `--local_rank=N`. With `module`, `script` is a module's name, as for `python -m`.
+    With `plain` it runs as `python script.py` would: one process, without `RANK` and torchrun's other variables.
     `overrides` are for the settings under `run`.
     """
+    if plain and (local_rank or nproc not in (None, 1)):
+        raise RunError("A plain script is one process with no rank, so it takes neither `nproc` nor `local_rank`.")
+    nproc = 1 if plain else nproc
     words = [str(word) for arg in args for word in (arg if isinstance(arg, list | tuple) else [arg])]
     path = os.fspath(script) if module else str(Path(script).expanduser().resolve())
     if not (find_module(path.split("."), [os.getcwd()])[0] if module else os.path.isfile(path)):
@@ -67,7 +72,7 @@ def exec(
     name = new.settings.name or (path if module else Path(path).stem)
     with making_run(name, dir) as (folder, lock):
         notes = save_code(folder, 0, Shipment(None, {}), None, [Path.cwd() if module else Path(path).parent])
-        told = {"path": path, "args": words, "local_rank": local_rank, "module": module}
+        told = {"path": path, "args": words, "local_rank": local_rank, "module": module, "plain": plain}
         new.write(folder, Status(state="starting"), name=name, script=told)
         (plan := plan_next(folder, place=site.place)).notes = notes
         site.begin(plan, lock)

@@ -136,12 +136,13 @@ def _from_cells(folder: Folder, number: int, remarks: list[str]) -> tuple[list[s
 # %% ../../nbs/control/25_exporting.ipynb #c2fe2d35
 def export_script(folder: Folder, target: Path) -> tuple[Path, list[str]]:
     """Write the files into `target`, and return the script's path and what to warn of. No file there is replaced."""
-    journal, remarks = Journal(folder), list[str]()
+    journal, remarks = Journal(folder).verified(), list[str]()
     if journal.is_script:
         raise RunError(f"{folder.path.name} is a script already: {journal.info['script']['path']}.")
     if not journal.attempts:
         raise RunError(f"{folder.path.name} has not started yet.")
     code, tree = SavedCode(folder, journal.code), exported_config(journal)
+    code.verify()
     if journal.code_at(1) != journal.code:
         remarks.append(
             "The run's code changed on the way. The script has the newest, and will not give the same weights."

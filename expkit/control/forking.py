@@ -72,6 +72,7 @@ def check_step(folder: Folder, step: Any) -> int:
 @contextlib.contextmanager
 def heir_of(journal: Journal, step: int, name: str, dir: Any, **info: Any) -> Iterator[tuple[Folder, int]]:
     """A new run with the past up to `step`, and its lock. If it cannot be started, nothing is left of it."""
+    journal.verified()
     with making_run(name, dir) as (folder, lock):
         try:
             write_status(folder, Status(state="starting", step=step))

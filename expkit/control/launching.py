@@ -15,7 +15,7 @@ from typing import Any
 from ..config.overrides import apply_overrides, normalise
 from ..config.tree import Tree, put
 from .checking import as_tree, with_presets
-from .doubting import misspelt_sections, overruled, twins
+from .doubting import misspelt_sections, overruled, own_seed, twins
 from .run import Run
 from .sites import Site
 from .starting import start_new
@@ -26,7 +26,7 @@ def prepared(cfg: Any, overrides: Iterable[str], nproc: int | None, name: str | 
     """The config with all that the arguments say, and the name of its file."""
     tree, file_name = as_tree(cfg)
     tree = apply_overrides(tree, overrides := normalise(overrides))
-    for doubt in [*misspelt_sections(tree), *overruled(tree, overrides)]:
+    for doubt in [*misspelt_sections(tree), *own_seed(tree), *overruled(tree, overrides)]:
         warnings.warn(doubt, stacklevel=3)
     for key, value in (("run.nproc", nproc), ("run.name", name)):
         if value is not None:

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['RunRecord', 'monitored']
 
-# %% ../../nbs/control/05_record.ipynb #0796ef35
+# %% ../../nbs/control/05_record.ipynb #ae9f2db0
 import os
+import warnings
 from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -16,11 +17,13 @@ from omegaconf import DictConfig
 from ..config.resolving import peek, to_config
 from ..config.run_settings import CheckpointSettings
 from ..store.checkpoints import Checkpoint, list_checkpoints, ranked
+from ..store.checksums import find_damaged
 from ..store.folder import Folder
 from ..store.foreign import script_files
 from ..store.journal import Edit, Journal
 from ..store.labels import read_labels, write_labels
 from ..store.logs import LogTail
+from ..store.metrics import damaged_curves
 from ..store.status import read_status
 
 if TYPE_CHECKING:
@@ -52,17 +55,29 @@ class RunRecord:
 
     @property
     def notes(self) -> list[str]:
-        """What the latest start had to say, such as that the run is no longer exact."""
-        return read_status(self._folder).notes
+        """What the latest start had to say, such as that the run is no longer exact, and which files are damaged."""
+        damage = [*self._lost_edits(), *damaged_curves(self._folder)]
+        return list(dict.fromkeys([*read_status(self._folder).notes, *damage]))
+
+    def _lost_edits(self) -> list[str]:
+        damaged = find_damaged(self._folder.journal_checksum).items()
+        return [f"{path} {how}, so edits and curves may be hidden, and the run cannot go on." for path, how in damaged]
+
+    @staticmethod
+    def _warn_of(damage: list[str]) -> None:
+        for text in damage:
+            warnings.warn(text, stacklevel=3)
 
     @property
     def config(self) -> DictConfig:
         """The config that the ranks have, with all edits."""
+        self._warn_of(self._lost_edits())
         return to_config(Journal(self._folder).pinned())
 
     @property
     def edits(self) -> list[Edit]:
         """Every change of the config since the launch."""
+        self._warn_of(self._lost_edits())
         return Journal(self._folder).edits
 
     @property
@@ -107,6 +122,7 @@ class RunRecord:
         """All logged numbers, indexed by step, with a column per name."""
         from expkit.store.curves import Curves
 
+        self._warn_of([*self._lost_edits(), *damaged_curves(self._folder, quick=True)])
         (curves := Curves(self._folder)).update()
         return curves.frame()
 

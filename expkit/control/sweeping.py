@@ -9,6 +9,7 @@ __all__ = ['Sweep', 'open_sweep', 'sweep']
 import contextlib
 import dataclasses
 import os
+import warnings
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Self
@@ -19,6 +20,7 @@ from ..config.tree import Tree, get, put
 from .asking import ask_to_stop, halted
 from .checking import as_tree, with_presets
 from .dispatching import SWEEP, members
+from .doubting import own_seed
 from .listing import Runs
 from .run import Run, show
 from .spaces import trial_overrides
@@ -145,6 +147,8 @@ def sweep(
     fn, name, nproc, shared = with_presets(cfg, fn=fn, name=name, nproc=nproc, overrides=overrides or None)
     tree = apply_overrides(tree, [*normalise(shared or ()), *[f"run.nproc={nproc}"] * (nproc is not None)])
     planned = [_trial(tree, words, fn) for words in trial_overrides(grid or {}, random or {}, trials, seed)]
+    for doubt in own_seed(planned[0].tree):
+        warnings.warn(doubt, stacklevel=2)
     shipment = ship(fn, {str(i): new.tree for i, new in enumerate(planned)})
     name = name or planned[0].settings.name or file_name or getattr(fn, "__name__", "run").strip("<>")
     folder = new_folder(find_project().runs, f"{name}-sweep") if dir is None else Folder(dir)

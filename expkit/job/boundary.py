@@ -18,7 +18,7 @@ from .link import Halt
 from .rank import Position, Rank
 from .saving import Saver
 from .steering import Steering
-from ..store.checkpoints import list_checkpoints, ranked
+from ..store.checkpoints import list_checkpoints
 
 # %% ../../nbs/job/27_boundary.ipynb #af79b518
 def is_due(period: Span, before: Position, now: Position) -> bool:
@@ -37,8 +37,9 @@ def pooled(words: list[dict[str, list[float]]]) -> dict[str, float]:
 def best_scores(rank: Rank) -> list[float]:
     """The monitored values of the earlier checkpoints, best first."""
     rules = rank.settings.checkpoint
-    earlier = [c for c in list_checkpoints(rank.folder) if c.step < rank.position.step]
-    return [c.metrics[str(rules.monitor)] for c in ranked(earlier, rules.monitor, rules.mode)]
+    rank.checkpoints.refresh()
+    best = rank.checkpoints.best(rules.monitor, rules.mode, rules.keep_best + 2)
+    return [c.metrics[str(rules.monitor)] for c in best if c.step < rank.position.step]
 
 
 def scores(rank: Rank, metrics: dict[str, float], earlier: list[float]) -> tuple[bool, float | None]:
@@ -72,7 +73,7 @@ def meet_at_boundary(rank: Rank, wishes: set[str], *, together: bool) -> Meeting
     wishes, metrics = {wish for word in words for wish in word["wishes"]}, pooled([word["values"] for word in words])
     if len(words) < rank.world_size:
         for wish in sorted(wishes) if rank.index == min(present) else ():
-            rank.peers.board.post({"action": wish})
+            rank.peers.board.post({"action": wish, "requested": True})
         wishes = set()
     if rank.restored and rank.restored.step == rank.position.step:
         metrics = rank.restored.metrics | metrics
@@ -84,7 +85,8 @@ class Timetable:
 
     def __init__(self, rank: Rank) -> None:
         self.rank, self.previous, self.saved_time = rank, dataclasses.replace(rank.position), rank.elapsed
-        self.marks = {*rank.retracing.get("save", ()), rank.retracing.get("until")}
+        marks = {*rank.retracing.get("save", ()), rank.retracing.get("until", 0)}
+        self.marks = sorted(mark for mark in marks if mark > rank.position.step)
 
     @property
     def every(self) -> Span | None:
@@ -93,8 +95,8 @@ class Timetable:
     def orders(self) -> list[dict[str, Any]]:
         """Those that have fallen due since the last call."""
         position, every, due = self.rank.position, self.every, []
-        if position.step in self.marks:
-            due.append({"action": "stop" if position.step == self.rank.retracing["until"] else "save"})
+        while self.marks and self.marks[0] <= position.step:
+            due.append({"action": "stop" if self.marks.pop(0) == self.rank.retracing["until"] else "save"})
         if every and every.unit != "seconds" and is_due(every, self.previous, position):
             due.append({"action": "save"})
         self.previous.step, self.previous.progress = position.step, position.progress
@@ -129,7 +131,8 @@ def _act(boundary: "Boundary", orders: list[dict[str, Any]], *, together: bool, 
         return
     last, saves = last or boundary.finishing, [order for order in orders if order["action"] == "save"]
     if last or (not boundary.sealed and (meeting.is_best or actions & {"save", "stop", "pause"})):
-        boundary.save(meeting, saves, complete=last)
+        requested = "save" in meeting.wishes or any(order.get("requested") or "ticket" in order for order in saves)
+        boundary.save(meeting, saves, complete=last, requested=requested)
     elif saves:
         boundary.timetable.saved_time = rank.elapsed
         answer(rank, saves)
@@ -166,6 +169,7 @@ class Boundary:
     def __init__(self, rank: Rank, saver: Saver, extras: Callable[[], dict[str, Any]]) -> None:
         self.rank, self.saver, self.extras = rank, saver, extras
         self.steering, self.timetable = Steering(rank, saver.tracker), Timetable(rank)
+        self.at_save: Callable[[], None] = lambda: None  # on all ranks, when all of them save
         self.wishes: set[str] = set()
         self.deferred: list[dict[str, Any]] = []
         self.halted: Halt | None = None
@@ -218,6 +222,7 @@ class Boundary:
         self.saver.write(snapshot, [order["ticket"] for order in orders if "ticket" in order])
         if len(meeting.ranks) == self.rank.world_size and meta.get("whole", True):
             self.timetable.saved_time, self.sealed = self.rank.elapsed, True
+            self.at_save()
 
     def halt(self, outcome: str, **details: Any) -> None:
         self.saver.wait()

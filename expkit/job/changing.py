@@ -15,6 +15,8 @@ from ..store.journal import Entry
 def due_changes(steering: Steering) -> list[Entry]:
     """Those of the journal that the next step must have."""
     position = steering.rank.position
+    if position.step + 1 < steering.rank.next_change:
+        return []
     return [e for e in steering.rank.ahead if (e["step"], e.get("epoch", 0)) <= (position.step + 1, position.epoch)]
 
 
@@ -28,7 +30,7 @@ def replay_changes(steering: Steering) -> dict[str, Any] | None:
         tree = rank.config_without(rest)
         if not steering.review(tree)[0] or steering.apply(tree):
             return {"instead": True}  # of an edit in place, which this code no longer takes
-        rank.ahead = rest
+        rank.set_ahead(rest)
     return None
 
 

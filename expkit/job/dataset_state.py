@@ -9,8 +9,6 @@ __all__ = ['Attributes', 'layers_of', 'plain_attributes', 'digest_state']
 import contextlib
 import pickle
 import random
-import sys
-import sysconfig
 import types
 import zlib
 from typing import Any
@@ -18,57 +16,26 @@ from typing import Any
 import numpy as np
 import torch
 
+from .introspection import SEEDED, is_library, is_own_generator, read_by
+from .wrappers import layers
+
 # %% ../../nbs/job/43_dataset_state.ipynb #9766fa2f
 _PLAIN = (type(None), bool, int, float, str)
 Attributes = list[dict[str, Any]]
 
 
 def layers_of(data: Any) -> list[Any]:
-    """The dataset, and those that it wraps as a `Subset` does."""
-    layers: list[Any] = []
-    while hasattr(data, "__dict__") and len(layers) < 16:
-        layers.append(data)
-        data = vars(data).get("dataset")
-    return layers
+    """The dataset, and those that it wraps."""
+    return [layer for layer in layers(data).values() if hasattr(layer, "__dict__")]
 
 
 def plain_attributes(data: Any) -> Attributes:
     """For each layer, its attributes that are numbers, text or None."""
     return [{name: v for name, v in vars(layer).items() if type(v) in _PLAIN} for layer in layers_of(data)]
 
-# %% ../../nbs/job/43_dataset_state.ipynb #a116316f
-_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
-_SEEDED = (random.random.__self__, np.random.mtrand._rand, torch.default_generator)  # type: ignore[attr-defined]
+# %% ../../nbs/job/43_dataset_state.ipynb #3c2b60f1
 _MOST_OBJECTS = 200_000  # about half a second
 _MOST_BYTES = 2**28
-
-
-def _is_library(module: str | None) -> bool:
-    """Whether its code and globals may be taken for constant."""
-    if module not in sys.modules or module == "__main__":
-        return False
-    file = getattr(sys.modules[module], "__file__", None)
-    return not file or "-packages" in file or file.startswith(sysconfig.get_path("stdlib"))
-
-
-def _names_in(code: types.CodeType) -> list[str]:
-    inner = [
-        name for constant in code.co_consts if isinstance(constant, types.CodeType) for name in _names_in(constant)
-    ]
-    return [*code.co_names, *inner]
-
-
-def _read_by(function: types.FunctionType) -> list[Any]:
-    """Its defaults, its closure, and the globals that it names, also those of the user's other modules."""
-    names = _names_in(function.__code__)
-    found = [function.__globals__[name] for name in names if name in function.__globals__]
-    for cell in function.__closure__ or ():
-        with contextlib.suppress(ValueError):
-            found.append(cell.cell_contents)
-    for module in found:  # the list grows, for `package.module.NAME`
-        if isinstance(module, types.ModuleType) and not _is_library(module.__name__) and len(found) < 1000:
-            found += [vars(module)[name] for name in names if name in vars(module)]
-    return [function.__defaults__, function.__kwdefaults__, found]
 
 
 class _Checksum:
@@ -96,7 +63,7 @@ class _Walker(pickle.Pickler):
         """Arrays count whole until a quarter gigabyte has been read. Of others, a few thousand values do."""
         if self.array_bytes + array.nbytes <= _MOST_BYTES:
             self.array_bytes += array.nbytes
-            return [array.shape, zlib.crc32(array.tobytes())]
+            return [array.shape, zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)]
         sample = array.flat[:: max(array.size // 4096, 1)]
         return [array.shape, array.ctypes.data, zlib.crc32(sample.tobytes())]
 
@@ -109,24 +76,25 @@ class _Walker(pickle.Pickler):
             if not thing.is_cpu or thing.layout != torch.strided or thing.dtype == torch.bfloat16:
                 return [id(thing), version]
             return [version, self._summary(thing.detach().numpy())]
-        if isinstance(thing, np.memmap | types.ModuleType) or any(thing is seeded for seeded in _SEEDED):
+        if isinstance(thing, np.memmap | types.ModuleType) or any(thing is seeded for seeded in SEEDED):
             return [id(thing)]
         if isinstance(thing, np.ndarray) and not thing.dtype.hasobject:
             return self._summary(thing)
         if isinstance(thing, types.FunctionType):
-            return [id(thing.__code__), None if _is_library(thing.__module__) else _read_by(thing)]
+            if is_library(thing.__module__):
+                return [id(thing.__code__)]
+            return [id(thing.__code__), thing.__defaults__, thing.__kwdefaults__, list(read_by(thing).values())]
         if isinstance(thing, staticmethod | classmethod | property):
             return [thing.fget if isinstance(thing, property) else thing.__func__]
         if isinstance(thing, type):
-            return [id(thing)] if _is_library(thing.__module__) else [thing.__bases__, dict(vars(thing))]
+            return [id(thing)] if is_library(thing.__module__) else [thing.__bases__, dict(vars(thing))]
         return NotImplemented
 
     def reducer_override(self, obj: Any) -> Any:
         if obj is int:
             return NotImplemented
         self.objects += 1
-        has_own_draws = isinstance(obj, _GENERATORS) and not any(obj is seeded for seeded in _SEEDED)
-        if self.objects > _MOST_OBJECTS or has_own_draws or type(obj).__module__ == "expkit.job.job":
+        if self.objects > _MOST_OBJECTS or is_own_generator(obj) or type(obj).__module__ == "expkit.job.job":
             raise ValueError("An old worker may not give what a new one would.")
         if (state := self._state(obj)) is not NotImplemented:
             return int, (), state

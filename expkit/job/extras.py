@@ -8,40 +8,84 @@ __all__ = ['Extras']
 # %% ../../nbs/job/30_extras.ipynb #8488ab7c
 from typing import Any
 
+from .added_groups import group_sizes
 from .feeds import Feed
+from .own_buffers import OwnBuffers
+from .stalled_training import SkipCount
 from .switches import Switches, read_switches, set_switches
 from .watching import Watcher
 
-# %% ../../nbs/job/30_extras.ipynb #ceaaf49c
+# %% ../../nbs/job/30_extras.ipynb #519bcd50
 class Extras:
-    """Called, it gives this rank's."""
+    """The state that goes into each rank's own file beside the tracked things. Calling it gives this rank's."""
 
     def __init__(self, watcher: Watcher) -> None:
-        self.watcher, self.tracker = watcher, watcher.tracker
+        self.watcher = watcher
+        self.tracker = watcher.tracker
         self.feed: Feed | None = None
         self.switches: Switches = {}
+        self.buffers = OwnBuffers(self.tracker)
+        self.skips = SkipCount(self.tracker.rank)
+        self.built_sizes: dict[str, list[int]] = {}  # of each optimizer's groups, before the loop
+        self.head_sizes: dict[str, list[int]] = {}  # the same, before this epoch's head
 
     def __call__(self) -> dict[str, Any]:
         switches = read_switches(self.tracker.of_kind("module")).items()
         return {
             "pending": self.watcher.pending(),
+            "gradients": self.watcher.gradients.outside_optimizers(),
+            "own_buffers": self.buffers.state_dict(),
+            "groups": self._grown(),
+            "skipped_steps": int(self.skips.count),
             "feed": self.feed.state_dict() if self.feed else {},
             "buckets": [replica.state_dict() for replica in self.watcher.replicas],
             "switches": {name: on for name, on in switches if self.switches.get(name) != on},
         }
 
+    def _sizes(self) -> dict[str, list[int]]:
+        return {name: group_sizes(optimizer) for name, optimizer in self.tracker.of_kind("optimizer").items()}
+
+    def _grown(self) -> dict[str, Any]:
+        grown = {}
+        for name, sizes in self._sizes().items():
+            if sizes != self.built_sizes.get(name, sizes):
+                known = self.tracker.parameter_names()
+                names = [list(map(known.get, group["params"])) for group in self.tracker.things[name].param_groups]
+                grown[name] = {"names": names, "head": self.head_sizes.get(name, sizes)}
+        return grown
+
     def enter_loop(self) -> None:
+        at_edge = not self.tracker.rank.position.offset
         self.switches = read_switches(self.tracker.of_kind("module"))
+        self.built_sizes = self._sizes()
+        self.tracker.undo_overwrites()
+        self.buffers.begin()
+        self.tracker.regrow(whole=at_edge)
         self.restore_switches()
+        if at_edge:
+            self._restore_tensors()
+
+    def begin_epoch(self) -> None:
+        self.head_sizes = self._sizes()
 
     def restore_switches(self) -> None:
         if self.tracker.saved:
             set_switches(self.tracker.of_kind("module"), self.tracker.saved.own["switches"])
 
-    def restore_rest(self) -> None:
+    def _restore_tensors(self) -> None:
+        if saved := self.tracker.saved:
+            self.watcher.gradients.restore(saved.fill(saved.own["pending"]), saved.fill(saved.own.get("gradients", {})))
+            self.buffers.load_state_dict(saved.own.get("own_buffers", {}))
+            self.skips.count = saved.own.get("skipped_steps", 0)
+
+    def restore_rest(self, *, flat: bool = True) -> None:
         """Right before the first step."""
         if (saved := self.tracker.saved) and self.feed:
-            self.watcher.restore_pending(saved.fill(saved.own["pending"]))
+            in_epoch = self.tracker.rank.position.offset > 0
+            self.tracker.regrow(whole=True)
+            if in_epoch:
+                self._restore_tensors()
             for replica, plan in zip(self.watcher.replicas, saved.own.get("buckets", []), strict=False):
                 replica.load_state_dict(plan)
-            self.feed.load_state_dict(saved.copy(saved.own["feed"], "feed"))
+            state = saved.copy(saved.own["feed"], "feed")
+            self.feed.load_state_dict(state, same_object=flat or in_epoch, edited=self.tracker.edited)

@@ -22,7 +22,7 @@ from . import encoding, evaluation
 from .boundary import is_due
 from .buckets import ddp_options
 from .dials import adopt
-from .feeds import IndexedFeed
+from .feeds import IndexedFeed, StepFeed
 from .loop import Batches, Loop
 from .memory import explain_out_of_memory, is_out_of_memory
 from .norms import share_batchnorm
@@ -215,7 +215,10 @@ class _Looping(_Steerable):
         return model
 
     def track(self, **things: Any) -> None:
-        """Put these into every checkpoint. On a resume they are restored right here."""
+        """Put these into every checkpoint. On a resume they are restored right here.
+
+        Each is a plain dict, a random generator, or anything with `state_dict` and `load_state_dict`.
+        """
         self._require_before_loop("track")
         self._loop.tracker.add(things)
 
@@ -254,15 +257,31 @@ class _Looping(_Steerable):
             shuffle=shuffle,
             batch_sampler=batch_sampler,
             sharded=sharded,
+            old_order=self._rank.journal.numerics == 1,
         )
+        kind = StreamFeed if source.is_stream else IndexedFeed
         return Batches(
             loop=self._loop,
-            feed=(StreamFeed if source.is_stream else IndexedFeed)(self._rank, source, _count("group", group) or 1),
+            feed=kind(self._rank, source, _count("group", group) or 1, self._loop.memory),
             steps=_count("steps", steps),
             epochs=_count("epochs", epochs),
             accumulate=_count("accumulate", accumulate) or 1,
             grouped=group is not None,
         )
+
+    def steps(self, n: int | None, *, accumulate: int = 1) -> Batches:
+        """The training loop for code that draws its own batches. It yields each step's number, from 1 to `n`.
+
+        The global generators are seeded for each step and rank, so draw inside the loop. A resume then goes straight
+        to its step. With `n=None` the loop ends only by `job.finish()` or `break`. `accumulate` is as for `batches`.
+
+            for step in job.steps(5000):
+                starts = torch.randint(len(tokens) - 64, (12,))
+        """
+        if self._loop.watcher.stage != "before" and (self._loop.flat or self._loop.current):
+            self._loop.check_may_iterate()
+        steps, accumulate = _count("n", n), _count("accumulate", accumulate) or 1
+        return Batches(loop=self._loop, feed=StepFeed(), steps=steps, epochs=None, accumulate=accumulate, grouped=False)
 
     def epochs(self, n: int | None, *, steps: int | None = None) -> Iterator[int]:
         """The outer loop, from epoch 0 or the checkpoint's. It ends after `n` epochs or `steps` steps, if given."""
@@ -293,7 +312,9 @@ class Job(_Looping):
         """On all ranks: the exact means of what `fn(batch)` returns, with wrapped and tracked models in eval mode."""
         self._rank.peers.meet("called `job.evaluate`")
         options = {"num_workers": num_workers, "collate_fn": collate_fn, "batch_sampler": batch_sampler}
+        options["old_order"] = self._rank.journal.numerics == 1
         source = describe_source(data, batch_size=batch_size, sharded=sharded, **options)
+        self._rank.evaluations += 1
         tracker = self._loop.tracker
         models = list(dict.fromkeys([*tracker.wrapped, *tracker.of_kind("module").values()]))
         try:
@@ -369,4 +390,5 @@ class Job(_Looping):
         """
         self._loop.watcher.catch_up(*optimizers)
         norm = self._updater.update(optimizers, clip_norm, clip_value, divide_by)
+        self._loop.extras.skips.after_update(norm)
         return norm if non_blocking else float(norm)

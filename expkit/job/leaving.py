@@ -10,7 +10,7 @@ import sys
 import threading
 from typing import Any
 
-from .boundary import Boundary, answer, best_scores, pooled, scores
+from .boundary import Boundary, best_scores, pooled, scores
 from .saving import Snapshot
 
 # %% ../../nbs/job/29_leaving.ipynb #01f31dd1
@@ -28,7 +28,6 @@ class Departure:
         self.snapshot: Snapshot | None = None
         self.error: Exception | None = None
         self.values: dict[str, list[float]] = {}
-        self.answered: set[str] = set()
         self.thread, self.calm = threading.get_ident(), 0
         rank = self.rank
         rank.announce(f"left the loop in step {rank.position.step}, by `break` or `return`")
@@ -47,18 +46,15 @@ class Departure:
                 snapshot.meta |= {"metrics": metrics, "best": best, "complete": True}
                 self.saver.write(snapshot, [])
 
-    def serve_orders(self) -> None:
-        """From the background thread, while the code after the loop runs."""
+    def serve_orders(self) -> bool:
+        """From the background thread, while the code after the loop runs. Returns whether requests can be answered."""
         rank, orders = self.rank, [order for _, order in list(self.rank.peers.orders.agreed)]
         self.calm = 0 if _handles_error(self.thread) else self.calm + 1
         if self.calm < 2:  # at a first look, an error may not have reached its handler yet
-            return
-        if any("ticket" in order or order["action"] == "stop" for order in orders):
+            return False
+        if any(order["action"] == "stop" or (order["action"] == "save" and "ticket" in order) for order in orders):
             self._write([self.values])
-        saves = [order for order in orders if order["action"] == "save" and "ticket" in order]
-        if saves and not (self.error or self.saver.busy or rank.error):  # that one checkpoint serves them all
-            answer(rank, [order for order in saves if order["ticket"] not in self.answered])
-            self.answered |= {order["ticket"] for order in saves}
+        return not (self.error or self.saver.busy or rank.error)
 
     def seal(self) -> None:
         """The function has returned."""

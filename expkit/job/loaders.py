@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['WorkerPool', 'Loaders']
 
-# %% ../../nbs/job/44_loaders.ipynb #ecd17a14
-from collections.abc import Iterable, Iterator
+# %% ../../nbs/job/44_loaders.ipynb #358be365
+import os
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -16,6 +17,7 @@ from torch.utils.data import DataLoader, Dataset
 from .dataset_state import Attributes, digest_state, layers_of, plain_attributes
 from .fetching import Fetcher, Request, ahead_of_time, as_is, start_worker
 from .nested import to_device
+from .pickling import ByValue
 from .sources import Source
 
 # %% ../../nbs/job/44_loaders.ipynb #698470e7
@@ -24,11 +26,16 @@ def _state_of(source: Source) -> tuple[int | None, Attributes]:
 
 
 class _InWorker(Dataset[Any]):
-    """Its keys are the attributes to set and a request. For None, it tells the state of its copy of the dataset."""
+    """Its keys are the attributes to set and a request. For None, it tells whether its dataset is as it was given."""
 
-    def __init__(self, fetcher: Fetcher) -> None:
+    def __init__(self, fetcher: Fetcher, state: tuple[int | None, Attributes]) -> None:
         self.fetcher = fetcher
-        self.applied: Attributes | None = None
+        self.digest, self.applied = state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A digest holds within one address space, so a spawned worker takes its own."""
+        self.fetcher = state["fetcher"]
+        self.digest, self.applied = _state_of(self.fetcher.source)
 
     def __getitem__(self, key: tuple[Attributes | None, Request | None]) -> Any:
         attributes, request = key
@@ -36,7 +43,9 @@ class _InWorker(Dataset[Any]):
             for layer, values in zip(layers_of(self.fetcher.source.data), attributes, strict=True):
                 vars(layer).update(values)
             self.applied = attributes
-        return _state_of(self.fetcher.source) if request is None else self.fetcher[request]
+        if request is None:
+            return repr(_state_of(self.fetcher.source)) == repr((self.digest, self.applied))
+        return self.fetcher[request]
 
 
 class _Keys:
@@ -56,12 +65,13 @@ class WorkerPool:
         self.source = fetcher.source
         self.digest, self.attributes = state
         self.changed = False  # whether the attributes differ from those that the workers started with
+        self.environment = dict(os.environ)
         self.step = 0
         self.keys = _Keys()
         options = dict(self.source.worker_options)
-        options["worker_init_fn"] = partial(start_worker, options.get("worker_init_fn"))
+        options["worker_init_fn"] = ByValue(partial(start_worker, options.get("worker_init_fn")))
         self.loader = DataLoader(
-            _InWorker(fetcher),
+            _InWorker(fetcher, state),
             batch_size=None,
             sampler=self.keys,
             collate_fn=partial(to_device, device=torch.device("cpu")) if pin else as_is,  # makes a batch pinnable
@@ -87,10 +97,9 @@ class WorkerPool:
         )
         if digest is None or digest != self.digest or not same_options:
             return False
+        if self.environment != os.environ or not all(list(self.load([None] * source.num_workers))):  # each in turn
+            return False
         if attributes != self.attributes:
-            answers = list(self.load([None] * source.num_workers))  # requests go to the workers in turn
-            if any(list(answer) != [self.digest, self.attributes] for answer in answers):
-                return False
             self.attributes = attributes
             self.changed = True
         return True
@@ -106,11 +115,20 @@ class Loaders:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
+        self.side_stream: Any = None  # one for all passes, since the allocator caches memory per stream
         self.training: list[WorkerPool] = []
         self.evaluation: list[WorkerPool] = []  # the least recently used first
 
-    def load(self, source: Source, requests: Iterable[Request], *, step: int, training: bool) -> Iterator[Any]:
-        """The requested batches, in order. Only these are loaded."""
+    def load(
+        self,
+        source: Source,
+        requests: Iterable[Request],
+        *,
+        step: int,
+        training: bool,
+        before_copy: Callable[[Any], object] = as_is,
+    ) -> Iterator[Any]:
+        """The requested batches, in order. Only these are loaded. `before_copy` sees those that go to a GPU early."""
         fetcher = Fetcher(source)
         on_gpu = bool(
             fetcher.direct and any(tensor.is_cuda for tensor in fetcher.direct[-1])
@@ -121,14 +139,15 @@ class Loaders:
             batches = map(fetcher.__getitem__, requests)
         # A dataset that runs in this process may depend on what the loop does, and so is not read early.
         if self.device.type == "cuda" and (source.num_workers or fetcher.direct):
-            return ahead_of_time(batches, self.device)
+            self.side_stream = self.side_stream or torch.get_device_module(self.device).Stream()
+            return ahead_of_time(batches, self.device, before_copy, self.side_stream)
         return batches
 
     def _pool(self, fetcher: Fetcher, step: int, *, training: bool) -> WorkerPool:
         pools = self.training if training else self.evaluation
         data = fetcher.source.data
-        state = _state_of(fetcher.source)
         pool = next((pool for pool in pools if pool.source.data is data), None)
+        state = (None, pool.attributes) if pool and pool.digest is None else _state_of(fetcher.source)
         if pool and pool.adapt(fetcher.source, state):
             pools.remove(pool)
         else:

@@ -13,16 +13,19 @@ import weakref
 from collections.abc import Generator, Iterator
 from typing import Any
 
-from .boundary import Boundary
+from .boundary import Boundary, answer
 from .extras import Extras
-from .feeds import Feed, Portion
+from .feeds import Feed, Portion, StepFeed
+from .iteration_state import IterationState
 from .leaving import Departure
 from .link import COMPLETED, Halt, Misfit
 from .nested import to_device
 from .rank import Position, Rank
 from .saving import Saver
 from .seeds import derive, in_bulk, seed_all
+from .self_checks import SelfChecks
 from .settling import report_plan, settle
+from .summary_writers import SummaryCapture
 from .tracking import Tracker
 from .unwinding import error_is_fatal
 from .watching import Watcher
@@ -31,7 +34,8 @@ from .wrapping import Replica
 # %% ../../nbs/job/31_loop.ipynb #046e886b
 ONE_LOOP = (
     "A run has one training loop. For several epochs, write `job.batches(data, batch_size=..., epochs=n)`, or "
-    "`for epoch in job.epochs(n):` around one `job.batches`. For validation, use `job.evaluate`."
+    "`for epoch in job.epochs(n):` around one `job.batches`, or `job.steps(n)` alone. "
+    "For validation, use `job.evaluate`."
 )
 
 
@@ -95,8 +99,11 @@ def _begin_step(loop: "Loop", accumulate: int, portion: Portion) -> None:
     loop.updating = position.step % accumulate == 0
     for replica in loop.replicas:
         replica.begin_step(sync=loop.updating)
+    if loop.summaries.rows:  # from the head of an epoch
+        loop.summaries.hand_over(position.step - 1)
     loop.rank.recorder.recent.clear()
     loop.watcher.stepped.clear()
+    loop.checks.begin_step(portion)
     seed_all(next(loop.seeds), cuda=loop.rank.cuda)
 
 
@@ -112,6 +119,9 @@ def _one_pass(loop: "Loop", batches: Batches) -> Generator[Any, None, None]:
             if not loop.flat:
                 rank.announce(f"left the epoch's pass in step {position.step}, by `break` or `return`")
             raise
+        loop.checks.end_step()
+        if loop.summaries.rows:
+            loop.summaries.hand_over(position.step)
         counters[COMPLETED] = position.step
         if portion.fraction == 1 or loop.done:
             loop.epoch_over = portion.fraction == 1
@@ -140,7 +150,12 @@ def _settle(loop: "Loop", batches: Batches | None) -> None:
     if loop.position.offset and not loop.flat and batches:
         tracker.restore(list(tracker.things))
         loop.extras.restore_switches()
-    loop.extras.restore_rest()
+    loop.extras.restore_rest(flat=loop.flat)
+    if batches:
+        loop.watcher.adopt_loose_parameters()
+        loop.checks.begin()
+    rank.checkpoints.refresh()  # now, so that the first save does not read and weigh them all
+    rank.checkpoints.expendable(rank.settings.checkpoint)
     tracker.saved, loop.settled, rank.recorder.muted = None, True, False
     rank.link.send("status", live_keys=sorted(boundary.steering.handlers), stride=batches.accumulate if batches else 1)
     settle(rank)
@@ -164,6 +179,8 @@ def _end_epoch(loop: "Loop") -> None:
     if unfinished := loop.current():
         unfinished.close()
     loop.rank.check_announced()  # before the boundary, after which the others would only learn that this rank went on
+    loop.summaries.hand_over(loop.position.step)
+    loop.batches.feed.end_epoch()
     loop.rank.link.counters[COMPLETED] = loop.position.step
     if loop.epoch_over or not loop.done:
         _turn_epoch(loop.position)
@@ -199,6 +216,11 @@ class Loop:
         self.watcher, self.saver = Watcher(self.tracker, self.replicas), Saver(rank, self.tracker)
         self.extras = Extras(self.watcher)
         self.boundary = Boundary(rank, self.saver, self.extras)
+        self.checks = SelfChecks(self.extras, self.boundary.steering.rate_check)
+        self.boundary.at_save = self.checks.at_save
+        self.summaries = SummaryCapture(rank)
+        self.memory = IterationState()
+        self.answered: set[str] = set()  # the tickets of requests that came after the loop
         self.boundary.finishing = rank.saved.get("complete", False) and not self.tracker.edited
         self.before = dataclasses.replace(rank.position)  # the position before the current step
         self.max_steps = self.max_epochs = math.inf
@@ -229,6 +251,8 @@ class Loop:
         in_epoch = self.watcher.stage == "during" and not self.flat and self.current is None
         if not (self.watcher.stage == "before" or (batches and in_epoch)):
             raise RuntimeError(ONE_LOOP)
+        if batches and in_epoch and isinstance(batches.feed, StepFeed):
+            raise RuntimeError("`job.steps` is the whole loop, so it cannot be inside `job.epochs`.")
         if batches and in_epoch and batches.epochs:
             raise RuntimeError("Inside `job.epochs`, `job.batches` makes one pass. Leave out its `epochs=`.")
 
@@ -241,6 +265,7 @@ class Loop:
         self.flat, self.max_epochs, self.max_steps = flat, epochs or math.inf, steps or math.inf
         self.tracker.check_complete()
         self.extras.enter_loop()
+        self.checks.enter_loop()
         self.watcher.begin()
         if not self.position.offset:
             self.boundary.enter()
@@ -248,6 +273,7 @@ class Loop:
             self.current, self.epoch_over = None, False
             self.rank.recorder.muted &= self.position.offset > 0
             self.rank.reseed("epoch", self.position.epoch)
+            self.extras.begin_epoch()
             try:
                 yield self.position.epoch
             except GeneratorExit:
@@ -256,6 +282,7 @@ class Loop:
                 raise
             _end_epoch(self)
         _settle(self, None)
+        self.checks.end_loop()
         self.saver.wait()
         self.rank.peers.meet("finished the loop")  # so the code after it finds the last checkpoint, on any rank
         _close(self)
@@ -263,9 +290,21 @@ class Loop:
     def open_pass(self, batches: Batches) -> Iterator[Any]:
         self.batches, self.max_steps = batches, (not self.resized and batches.steps) or self.max_steps
         self.extras.feed = batches.feed
+        self.checks.begin_pass(batches.feed)
         _settle(self, batches)
         self.current = weakref.ref(passing := _one_pass(self, batches))
         return passing
+
+    def serve_late_orders(self) -> None:
+        """From the background thread, while the code after the loop runs. The last checkpoint serves every save."""
+        orders = [order for _, order in list(self.rank.peers.orders.agreed) if "ticket" in order]
+        if self.departure and not self.departure.serve_orders():
+            return
+        for order in orders:
+            if order["action"] != "stop" and order["ticket"] not in self.answered:
+                self.answered.add(order["ticket"])
+                refusal = {} if order["action"] == "save" else {"error": "Its training loop has ended."}
+                answer(self.rank, [order], **refusal)
 
     def conclude(self) -> None:
         """The function has returned: make sure of the last checkpoint."""
@@ -274,7 +313,11 @@ class Loop:
         if not self.settled and self.rank.assignment.trial:
             settle(self.rank)
         self.rank.check_announced()
+        self.summaries.hand_over(self.position.step)
         if self.departure:
             self.departure.seal()
+            self.checks.at_save()
+            self.checks.end_loop()
             self.rank.link.counters[COMPLETED] = self.position.step
         self.saver.wait()
+        self.checks.finish()

@@ -5,9 +5,13 @@
 # %% auto #0
 __all__ = ['Position', 'Rank']
 
-# %% ../../nbs/job/07_rank.ipynb #69da67fd
+# %% ../../nbs/job/07_rank.ipynb #8e56b907
+import contextlib
+import math
 import threading
 import time
+import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -27,6 +31,7 @@ from .loaders import Loaders
 from .peers import Peers
 from .recorder import Recorder
 from .seeds import reseed
+from ..store.checkpoint_index import CheckpointIndex
 from ..store.checkpoints import open_checkpoint
 from ..store.folder import Folder
 from ..store.journal import Entry, Journal
@@ -53,7 +58,7 @@ class Rank:
         self.device, entry = torch.device(assignment.device), assignment.entry
         self.cuda, self.attempt = self.device.type == "cuda", entry["attempt"]
         self.journal = Journal(self.folder, *[entry] * assignment.trial)
-        self.ahead = [] if assignment.probe else self.journal.ahead(entry["step"], entry.get("epoch", 0))
+        self.set_ahead([] if assignment.probe else self.journal.ahead(entry["step"], entry.get("epoch", 0)))
         self.tree = self.config_without(self.ahead)
         self.cfg, self.settings, self.reads = to_config(self.tree), run_settings(self.tree), set[str]()
         note_reads(self.cfg, self.reads)
@@ -75,10 +80,25 @@ class Rank:
         self.paused_at: float | None = None
         self.unresumable: str | None = None
         self.closed = False
+        self.first_nonfinite: int | None = self.saved.get("nonfinite")  # the step of the first such loss or gradient
+        self.checkpoints = CheckpointIndex(self.folder)
+        self.inspected: list[tuple[weakref.ref[Any], bool]] = []  # datasets, and whether they differ between ranks
+        self.done_once: set[str] = set()
+        self.findings: list[tuple[str, str]] = []  # the topic and text of each note from the kit's own checks
+        self.comparisons: list[threading.Thread] = []
+        self.compared = 0
+        self.evaluations = 0
         self.mesh: Any = None
         if self.settings.strategy == "fsdp":  # checkpoints are written from a thread, which needs a group of its own
             self.mesh = init_device_mesh(self.device.type, (self.world_size,))
             self.saving_mesh = DeviceMesh.from_group(dist.new_group(backend="gloo"), "cpu")
+
+    def set_ahead(self, changes: list[Entry]) -> None:
+        """The journal's changes that this attempt has yet to make. A step must not pay for their number."""
+        self.ahead = changes
+        self.next_change = min((entry["step"] for entry in changes), default=math.inf)
+        self.forks_ahead = any("fork" in entry for entry in changes)
+        self.counted_edits = (-1, 0)  # at this length of the journal, how many edits are made
 
     def config_without(self, changes: list[Entry]) -> Tree:
         """The config with all edits but these, as the function gets it."""
@@ -92,13 +112,42 @@ class Rank:
     @property
     def replaying(self) -> bool:
         """Whether this is a fork on the way to its step, or a reproduction."""
-        return self.position.step < self.retracing.get("until", 0) or any("fork" in entry for entry in self.ahead)
+        return self.position.step < self.retracing.get("until", 0) or self.forks_ahead
 
     @property
     def version(self) -> list[int]:
         """Changes with the code, and with every edit that is made."""
-        made = self.journal.without(self.ahead).entries
-        return [self.assignment.entry["code"], sum(len(entry.get("edits", ())) for entry in made)]
+        if self.counted_edits[0] != len(self.journal.entries):
+            made = self.journal.without(self.ahead).entries
+            self.counted_edits = len(self.journal.entries), sum(len(entry.get("edits", ())) for entry in made)
+        return [self.assignment.entry["code"], self.counted_edits[1]]
+
+    def first_time(self, what: str) -> bool:
+        """True once per attempt."""
+        new = what not in self.done_once
+        self.done_once.add(what)
+        return new
+
+    def compare_later(self, word: Callable[[], Any], judge: Callable[[list[Any]], None]) -> None:
+        """On all ranks, without waiting: a thread calls `word`, and on rank 0 gives all ranks' words to `judge`."""
+        self.compared += 1
+        board, topic = self.peers.board, f"compared{self.compared}"
+
+        def compare() -> None:
+            with contextlib.suppress(TimeoutError, RuntimeError):  # a rank or the device has failed, and says so itself
+                board.put(topic, word())
+                if self.index == 0:
+                    words = board.collect(topic, list(range(self.world_size)))
+                    board.release(topic, 1)
+                    judge(words)
+
+        self.comparisons = [thread for thread in self.comparisons if thread.is_alive()]
+        self.comparisons.append(threading.Thread(target=compare, name="expkit-compare", daemon=True))
+        self.comparisons[-1].start()
+
+    def finish_comparisons(self) -> None:
+        for thread in self.comparisons:
+            thread.join()
 
     def cannot_resume(self, why: str) -> None:
         self.unresumable = why
@@ -144,6 +193,11 @@ class Rank:
         if self.index == 0:
             write_log(self.folder, 0, [("INFO", text)])
 
-    def note(self, text: str) -> None:
-        """Tell the user something that matters, in the log and in every view."""
-        self.link.send("note", text=text)
+    def note(self, text: str, *, topic: str | None = None, order: float | None = None) -> None:
+        """Tell the user something that matters, in the log and in every view.
+
+        The kit's own checks give a `topic`, of which one note stands: that with the lowest `order`, or else the latest.
+        """
+        if topic:
+            self.findings = [*(finding for finding in self.findings if finding[0] != topic), (topic, text)]
+        self.link.send("note", text=text, topic=topic, order=order)

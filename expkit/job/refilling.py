@@ -27,6 +27,10 @@ def refill(own: Any, saved: Any, taken: set[int]) -> Any:
         taken.add(own.data_ptr())
         own.data.copy_(saved)
         return own
+    if isinstance(own, tuple) and isinstance(saved, tuple) and len(own) == len(saved) and type(saved) is not torch.Size:
+        same_fields = getattr(own, "_fields", None) == getattr(saved, "_fields", getattr(own, "_fields", None))
+        kind = type(own) if same_fields and hasattr(own, "_fields") else type(saved)
+        return tuple.__new__(kind, [refill(*pair, taken) for pair in zip(own, saved, strict=True)])
     if id(own) in taken or not isinstance(own, type(saved)):
         return saved
     taken.add(id(own))

@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 
 from ..config.run_settings import RunSettings
+from . import gathered_precision
 from .job import Job
 from .link import COMPLETED, FLUSHED, ROWS, Halt, OutOfStep
 from .memory import Activity, explain_out_of_memory, is_out_of_memory
@@ -57,8 +58,8 @@ def _pulse(job: Job, ending: threading.Event) -> None:
             if rank.recorder.waiting and loop.watcher.stage == "before":
                 link.send("busy")
             _flush(rank)
-            if loop.departure:
-                loop.departure.serve_orders()
+            if loop.settled and loop.watcher.stage == "after" and not loop.boundary.halted:
+                loop.serve_late_orders()
             if rank.index == 0 and loop.settled and loop.watcher.stage == "during":
                 loop.boundary.timetable.check_clock()
     except (EOFError, ConnectionError, dist.DistError):
@@ -76,6 +77,7 @@ def open_job(rank: Rank) -> Iterator[Job]:
     rank.link.counters[COMPLETED] = rank.position.step
     rank.seed_start()
     job, ending = Job(rank), threading.Event()
+    job._loop.summaries.install()
     threading.Thread(target=_pulse, args=(job, ending), name="expkit-pulse", daemon=True).start()
     try:
         yield job
@@ -84,6 +86,7 @@ def open_job(rank: Rank) -> Iterator[Job]:
         ending.set()
         rank.closed = True
         job._loop.watcher.handle.remove()
+        job._loop.summaries.undo.close()
         if rank.recorder.waiting and job._loop.watcher.stage == "before":
             rank.link.send("busy")
         with contextlib.suppress(Exception):  # if this fails, there is an earlier error to report
@@ -117,6 +120,8 @@ def _explain(error: Exception, job: Job) -> None:
         error.add_note("`run.deterministic=warn` lets it run. The run is then not exact.")
     elif rank.mesh and ("DTensor" in str(error) or isinstance(error, OutOfStep)):
         error.add_note(HINT)
+    elif rank.mesh and rank.settings.gather_bf16 and "BFloat16" in str(error):
+        error.add_note(gathered_precision.HINT)
 
 
 def run_function(rank: Rank, function: Callable[[Job], Any]) -> dict[str, Any]:
@@ -125,6 +130,7 @@ def run_function(rank: Rank, function: Callable[[Job], Any]) -> dict[str, Any]:
         try:
             result = function(job)
         except Halt as halt:
+            job._loop.checks.finish()
             return halt.details
         except Exception as error:
             _explain(error, job)

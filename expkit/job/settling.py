@@ -8,7 +8,7 @@ __all__ = ['inexactness', 'describe_plan', 'report_plan', 'settle']
 # %% ../../nbs/job/28_settling.ipynb #62ff9628
 import math
 
-from .feeds import Feed
+from .feeds import Feed, StepFeed
 from .link import Halt
 from .rank import Rank
 from .saving import setting_of
@@ -39,6 +39,7 @@ def describe_plan(rank: Rank, feed: Feed, total: int | None) -> str:
     """Ranks, devices, batch and length, in one line."""
     ranks, size = rank.world_size, feed.local_size
     batch = f"global batch {size * ranks} ({size} per rank)" if size else "batches as the data makes them"
+    batch = "batches as the loop draws them" if isinstance(feed, StepFeed) else batch
     batch += f", {feed.group} batches per step" * (feed.group > 1)
     epoch = f", {feed.per_epoch} per epoch" if feed.per_epoch else ""
     length = f"{total} steps{epoch}" if total else f"steps not known in advance{epoch}"

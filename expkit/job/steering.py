@@ -17,6 +17,8 @@ from ..config.run_settings import run_settings
 from ..config.tree import Tree, get
 from .dials import Dials
 from .rank import Rank
+from .rate_check import RateCheck, current_rates
+from .recorder import as_scalar, is_scalar
 from .seeds import aside
 from .tracking import Tracker
 from ..store.journal import Entry, record
@@ -32,6 +34,7 @@ class Steering:
         self.rank, self.tracker = rank, tracker
         self.handlers: dict[str, list[Callable[[Any], object]]] = {key: [] for key in ALWAYS_LIVE}
         self.validators: list[Callable[[], Any]] = []
+        self.rate_check = RateCheck(rank, tracker)
 
     def review(self, tree: Tree) -> tuple[bool, list[str]]:
         """On all ranks: whether `tree` can be taken on in place, and its changed keys that no rank has read."""
@@ -59,6 +62,7 @@ class Steering:
     def apply(self, tree: Tree) -> str | None:
         """On all ranks: take on `tree`. If a handler raises anywhere, all go back, and this returns why."""
         before, dials, problem = self.rank.tree, Dials(self.tracker), None
+        rates = current_rates(self.tracker)
         try:
             dials.follow(self._switch(tree))
         except Exception as error:
@@ -67,6 +71,8 @@ class Steering:
             with contextlib.suppress(Exception):
                 self._switch(before)
             dials.turn_back()
+        else:
+            self.rate_check.expect(before, tree, rates, dials.built)
         return problem
 
     def journal(self, entry: Entry) -> None:
@@ -84,7 +90,7 @@ class Steering:
         with aside(cuda=self.rank.cuda):
             for returned in [validator() for validator in self.validators]:
                 numbers = returned.items() if isinstance(returned, Mapping) else ()
-                results |= {name: value for name, value in numbers if isinstance(value, int | float)}
+                results |= {name: float(as_scalar(name, value)) for name, value in numbers if is_scalar(value)}
         recorder.log(self.rank.position.step, {k: v for k, v in results.items() if k not in recorder.recent})
         recorder.flush()
         return {"results": {k: v[-1] for k, v in recorder.step_values().items() if k not in known} | results}

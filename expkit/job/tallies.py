@@ -8,7 +8,7 @@ __all__ = ['Mean', 'Collect', 'is_metric', 'Tally', 'combine']
 # %% ../../nbs/job/32_tallies.ipynb #93f1907d
 import copy
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -27,9 +27,14 @@ class Mean:
 
 
 class Collect:
-    """Outputs with one entry per sample. Without `fn`, the result is the gathered outputs themselves."""
+    """Outputs with one entry per sample. Without `fn`, the result is the gathered outputs themselves.
 
-    def __init__(self, *outputs: Any, fn: Callable[..., Any] | None = None) -> None:
+    Tensors whose batches differ in width, such as generated tokens, come as a list with a tensor per sample. With
+    `pad`, they come as one tensor that is filled up with this value.
+    """
+
+    def __init__(self, *outputs: Any, fn: Callable[..., Any] | None = None, pad: float | None = None) -> None:
+        self.pad = pad
         self.outputs = [whole(o.detach()).clone() if isinstance(o, torch.Tensor) else list(o) for o in outputs]
         self.fn = fn
 
@@ -37,6 +42,12 @@ class Collect:
 def is_metric(value: Any) -> bool:
     """Whether it looks like a torchmetrics object."""
     return isinstance(value, torch.nn.Module) and hasattr(value, "compute") and hasattr(value, "reset")
+
+
+def _stacked(value: Any) -> Any:
+    """A list of single numbers on a GPU as one tensor. Converting it would wait for each."""
+    on_gpu = isinstance(value, list | tuple) and value and all(torch.is_tensor(v) and v.is_cuda for v in value)
+    return torch.stack([v.reshape(()) for v in value]) if on_gpu and all(v.numel() == 1 for v in value) else value
 
 
 @dataclass
@@ -66,16 +77,17 @@ class Tally:
     def _collect(self, name: str, value: Collect, order: int) -> None:
         """Outputs leave the GPU as they come, and then its pinned memory, since a whole set may fit into neither."""
 
-        def keep(index: int, arrived: torch.Tensor) -> None:
-            value.outputs[index] = torch.empty_like(arrived, pin_memory=False).copy_(arrived)
+        def keep(holder: list[Any], index: int, arrived: torch.Tensor) -> None:
+            holder[index] = torch.empty_like(arrived, pin_memory=False).copy_(arrived)
 
-        for index, output in enumerate(value.outputs):
-            if isinstance(output, torch.Tensor) and not output.is_cpu:
-                self.readback.request(output, functools.partial(keep, index))
+        for holder in [value.outputs, *(output for output in value.outputs if isinstance(output, list))]:
+            for index, output in enumerate(holder):
+                if isinstance(output, torch.Tensor) and not output.is_cpu:
+                    self.readback.request(output, functools.partial(keep, holder, index))
         self.collected.setdefault(name, []).append((order, value))
 
     def _add_mean(self, name: str, value: Any, size: int) -> None:
-        given = value.value if isinstance(value, Mean) else value
+        given = _stacked(value.value if isinstance(value, Mean) else value)
         try:
             values = torch.as_tensor(whole(given), dtype=torch.float64).detach()
         except (TypeError, ValueError, RuntimeError):
@@ -123,12 +135,24 @@ def _merged(metrics: list[Any]) -> Any:
     return metrics[0].compute()
 
 
+def _join(parts: Sequence[Any], pad: float | None) -> Any:
+    """One output of all batches."""
+    if all(isinstance(part, torch.Tensor) for part in parts):
+        parts = [torch.atleast_1d(part) for part in parts]
+        if pad is not None:
+            widths = [max(sizes) for sizes in zip(*(part.shape[1:] for part in parts), strict=True)]
+            padded = [part.new_full([len(part), *widths], pad) for part in parts]
+            for wide, part in zip(padded, parts, strict=True):
+                wide[tuple(map(slice, part.shape))] = part
+            parts = padded
+        if len({part.shape[1:] for part in parts if part.shape != (0,)}) <= 1:
+            return torch.cat(parts)
+    return [item for part in parts for item in part]
+
+
 def _gathered(batches: list[tuple[int, Collect]]) -> Any:
     collects = [collect for _, collect in sorted(batches, key=lambda pair: pair[0])]
-    joined = [
-        torch.cat(parts) if isinstance(parts[0], torch.Tensor) else [item for part in parts for item in part]
-        for parts in zip(*(collect.outputs for collect in collects), strict=True)
-    ]
+    joined = [_join(parts, collects[0].pad) for parts in zip(*(collect.outputs for collect in collects), strict=True)]
     return collects[0].fn(*joined) if collects[0].fn else joined[0] if len(joined) == 1 else joined
 
 

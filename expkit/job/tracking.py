@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['PER_RANK', 'kind_of', 'state_of', 'frozen_mark', 'tuned_inside', 'scalars_in', 'Saved', 'Tracker']
 
-# %% ../../nbs/job/19_tracking.ipynb #f778afc9
+# %% ../../nbs/job/19_tracking.ipynb #ddb169f1
 import contextlib
+import re
 from typing import Any
 
 import torch
@@ -14,19 +15,22 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from .added_groups import group_sizes, grow
+from .introspection import generator_state, is_own_generator, set_generator_state
 from .link import Misfit
 from .nested import fingerprint
 from .partitioning import Partition
 from .rank import Rank
 from .refilling import refill
 from .retuning import Settings, as_built, follow_lambdas, restore_optimizer, restore_scheduler
+from .tensor_checksums import Checksums, checksums, read
 from ..store.checkpoints import BUILT, OTHER_FROZEN, rank_file, shared_state
 from ..store.keys import clean_state, load_clean, mismatches
 from ..store.packing import load_packed, pack, unpack
 from ..store.shards import fill_shards, is_sharded
 
-# %% ../../nbs/job/19_tracking.ipynb #ac337bd0
-PER_RANK = ("dict", "object")
+# %% ../../nbs/job/19_tracking.ipynb #58160c2e
+PER_RANK = ("dict", "object", "generator")
 
 
 def kind_of(name: str, thing: Any) -> str:
@@ -40,6 +44,8 @@ def kind_of(name: str, thing: Any) -> str:
         return "replicated" if getattr(thing, "replicated", False) else "object"
     if isinstance(thing, dict):
         return "dict"
+    if is_own_generator(thing):
+        return "generator"
     raise TypeError(
         f"`{name}` is a {type(thing).__name__}, which cannot be restored in place. "
         "Track things with `state_dict` and `load_state_dict`, or keep the value in a plain dict and track that."
@@ -48,6 +54,8 @@ def kind_of(name: str, thing: Any) -> str:
 
 def state_of(kind: str, thing: Any) -> Any:
     """The live state, not yet copied."""
+    if kind == "generator":
+        return generator_state(thing)
     return clean_state(thing) if kind == "module" else thing if kind == "dict" else thing.state_dict()
 
 # %% ../../nbs/job/19_tracking.ipynb #bb389482
@@ -81,9 +89,14 @@ def tuned_inside(thing: Any, name: str, depth: int = 2) -> dict[str, Any]:
 
 
 def scalars_in(state: Any) -> Settings:
-    """The plain values at the top of a state."""
-    items = state.items() if isinstance(state, dict) else ()
-    return {key: value for key, value in items if type(value) in (bool, int, float, str)}
+    """The plain values at the top of a state, and copies of its short lists of numbers."""
+    found: Settings = {}
+    for key, value in state.items() if isinstance(state, dict) else ():
+        if type(value) in (bool, int, float, str):
+            found[key] = value
+        elif type(value) in (list, tuple) and 0 < len(value) <= 64 and {type(item) for item in value} <= {int, float}:
+            found[key] = type(value)(value)
+    return found
 
 # %% ../../nbs/job/19_tracking.ipynb #22e895c2
 class Saved:
@@ -94,6 +107,7 @@ class Saved:
         self.path, self.device, self.mesh = (path := rank.restored.path), rank.device, rank.mesh
         self.shared, self.built = shared_state(path, rank.saved, mmap=True), load_packed(path / BUILT)
         self.own = load_packed(path / rank_file(rank.index % rank.saved["world_size"]), mmap=True)
+        self.grown: dict[str, Any] = self.own.get("groups", {})  # the optimizers that the loop had given more
         self.on_gpu = {*self.own["on_gpu"], *load_packed(path / rank_file(0), mmap=True)["on_gpu"]}
 
     def copy(self, value: Any, where: str, into: dict[str, Any] | None = None) -> Any:
@@ -153,12 +167,27 @@ def _restore_tuned(tracker: "Tracker", name: str, state: Settings, old: Settings
     tracker.retune(name, state, tracker.built[name] if as_saved else old, edited=tracker.edited)
 
 
+def _new_settings(tracker: "Tracker", saved: Saved, name: str, state: Settings) -> Settings:
+    """After an edit, the values that an object's saved state must give up for new ones."""
+    old, new = saved.built.get(name, {}), tracker.built[name]
+    found = {key: value for key, value in new.items() if key in old and state.get(key) == old[key] != value}
+    for at in (at for at, thing in tracker.tuned.items() if isinstance(thing, Optimizer) and at in saved.built):
+        was, now = (
+            [group.get("initial_lr", group.get("lr")) for group in built[at]["groups"]]
+            for built in (saved.built, tracker.built)
+        )
+        # A scheduler that was made after its optimizer was restored has taken the current rates for its base.
+        for key in (key for key in state if re.search(r"lr|rate|base", str(key), re.I)):
+            if all(type(rate) is float for rate in was + now) and state[key] in (was, tuple(was), was[0]):
+                found[key] = now[0] if state[key] == was[0] else type(state[key])(now)
+    return {key: value for key, value in found.items() if value != state[key]}
+
+
 def _restore_object(tracker: "Tracker", saved: Saved, name: str) -> None:
-    state, old = saved.state(name, _reusable(tracker, name)), saved.built.get(name, {})
-    for key, value in tracker.built[name].items() if tracker.edited else ():
-        if key in old and scalars_in(state).get(key) == old[key] != value:
-            tracker.rank.say(f"`{name}` takes its new `{key}`, {value}, instead of the saved {old[key]}.")
-            state[key] = value
+    state = saved.state(name, _reusable(tracker, name))
+    for key, value in _new_settings(tracker, saved, name, scalars_in(state)).items() if tracker.edited else ():
+        tracker.rank.say(f"`{name}` takes its new `{key}`, {value}, instead of the saved {state[key]}.")
+        state[key] = value
     tracker.things[name].load_state_dict(state)
     inside = [at for at in tracker.tuned if at.startswith(f"{name}.") and at in saved.built]
     for at in sorted(inside, key=lambda at: isinstance(tracker.tuned[at], LRScheduler)):
@@ -172,6 +201,10 @@ def _restore(tracker: "Tracker", saved: Saved, name: str) -> None:
         _restore_module(name, thing, state, rank.saved["skipped"].get(name, []))
         if (buffers := saved.own.get("buffers", {}).get(name)) and rank.saved["world_size"] == rank.world_size:
             load_clean(thing, buffers, strict=False)
+    elif kind == "generator":
+        set_generator_state(thing, saved.state(name))
+    elif name in saved.grown and group_sizes(thing) != list(map(len, saved.grown[name]["names"])):
+        tracker.waiting.add(name)
     elif kind == "dict":
         models = [*tracker.wrapped, *tracker.of_kind("module").values()]
         held = [tensor for model in models for tensor in (*model.parameters(), *model.buffers())]
@@ -199,6 +232,22 @@ class Tracker:
         self.tuned: dict[str, Any] = {}  # optimizers and schedulers, those inside tracked objects too
         self.wrapped: list[nn.Module] = []
         self.partitions: dict[str, Partition] = {}
+        self.waiting: set[str] = set()  # optimizers that can be restored only once they have all their groups
+        self.glances: dict[str, Checksums] = {}  # at each model, right after it was tracked
+        self.overwritten: list[str] = rank.saved.get("overwritten", [])  # models that changed between then and step 1
+
+    def parameter_names(self) -> dict[Any, str]:
+        """Those of the tracked models, and the trained tensors in tracked dicts."""
+        names: dict[Any, str] = {}
+        for name, values in self.of_kind("dict").items():
+            names |= {
+                v: f"{name}.{key}"
+                for key, v in values.items()
+                if isinstance(v, torch.Tensor) and v.requires_grad and v.is_leaf
+            }
+        for name, module in reversed(self.of_kind("module").items()):
+            names |= {parameter: key for key, parameter in module.named_parameters(name)}
+        return names
 
     def of_kind(self, *kinds: str) -> dict[str, Any]:
         return {name: thing for name, thing in self.things.items() if self.kinds[name] in kinds}
@@ -219,6 +268,32 @@ class Tracker:
                     self._partition(name, at, inner)
         scheduled = [thing.optimizer for name, thing in things.items() if self.kinds[name] == "scheduler"]
         self.restore([name for name, thing in self.things.items() if name in things or thing in _Among(scheduled)])
+        self.glances |= {name: self._glance(name) for name in things if self.kinds[name] == "module"}
+
+    def _glance(self, name: str) -> Checksums:
+        return read(checksums(self.things[name].named_parameters(), most=64))
+
+    def undo_overwrites(self) -> None:
+        """Before the loop. What sets a model's first weights after `job.track` must not wipe out the restored ones."""
+        changed = [name for name, glance in self.glances.items() if glance != self._glance(name)]
+        if self.saved:
+            self.restore([name for name in changed if name in self.overwritten])
+        else:
+            self.overwritten = changed
+
+    def regrow(self, *, whole: bool) -> None:
+        """Give the waiting optimizers the groups of the epoch's start, or else `whole` as at the checkpoint."""
+        if not self.saved or not self.waiting:
+            return
+        known = {name: parameter for parameter, name in self.parameter_names().items()}
+        names = sorted(self.waiting)
+        for name in names:
+            grown = self.saved.grown[name]
+            grow(self.things[name], grown["names"], list(map(len, grown["names"])) if whole else grown["head"], known)
+        self.waiting.clear()
+        self.restore([*names, *self.of_kind("scheduler")])
+        if whole and self.waiting:
+            raise Misfit(f"`{min(self.waiting)}` was saved with other groups of parameters than it has now.")
 
     def _partition(self, name: str, at: str, thing: Any) -> None:
         if self.rank.settings.strategy == "zero" and isinstance(thing, Optimizer):

@@ -8,7 +8,7 @@ __all__ = ['skips_on_device', 'Updater']
 # %% ../../nbs/job/34_updating.ipynb #a7029b2c
 import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 import torch
@@ -19,8 +19,11 @@ from .retuning import parameters_of
 from .sharding import sharded_norm, slices_of
 
 # %% ../../nbs/job/34_updating.ipynb #725c5abe
-def skips_on_device(optimizer: Optimizer) -> bool:
-    """Whether its next step would heed `found_inf`, and leave no trace if that is set."""
+def skips_on_device(optimizer: Optimizer, stepped: Container[Any] = ()) -> bool:
+    """Whether its next step would heed `found_inf`, and leave no trace if that is set.
+
+    `stepped` has parameters that are known to have had a step, though under `zero` another rank holds their state.
+    """
     torchs_own = type(optimizer).step.__module__.startswith("torch.optim.")
     if not (torchs_own and getattr(optimizer, "_step_supports_amp_scaling", False)):
         return False
@@ -28,7 +31,8 @@ def skips_on_device(optimizer: Optimizer) -> bool:
         if not group.get("fused"):
             return False
         # SGD's first step makes its momentum buffers without filling them, and relies on the kernel to do so.
-        if group.get("momentum") and any(p.grad is not None and not optimizer.state.get(p) for p in group["params"]):
+        new = (p for p in group["params"] if p.grad is not None and p not in stepped and not optimizer.state.get(p))
+        if group.get("momentum") and any(True for _ in new):
             return False
     return True
 
@@ -54,6 +58,7 @@ class Updater:
 
     def __init__(self, precision: str, device: torch.device, *, sharded: bool = False) -> None:
         self.sharded = sharded
+        self.stepped: set[Any] = set()
         self.device = device
         self.dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision)
         self.scaler = torch.amp.GradScaler(device.type) if precision == "fp16" else None
@@ -86,7 +91,7 @@ class Updater:
         if local and divide_by is not None:
             torch._foreach_div_(local, divide_by)
         norm = self._norm(gradients)
-        if norm.is_cuda and all(map(skips_on_device, active)):
+        if norm.is_cuda and all(skips_on_device(optimizer, self.stepped) for optimizer in active):
             _clip(local, norm, clip_norm, clip_value)
             found_inf = norm.isfinite().logical_not().float()
             for optimizer in active:
@@ -96,6 +101,8 @@ class Updater:
             _clip(local, norm, clip_norm if too_large else None, clip_value)
             for optimizer in active:
                 optimizer.step()
+            if norm.is_cuda:
+                self.stepped.update(parameters)
         if self.scaler and active:
             self.scaler.update()
         for parameter in parameters:

@@ -5,18 +5,21 @@
 # %% auto #0
 __all__ = ['NO_LOOP', 'Watcher']
 
-# %% ../../nbs/job/21_watching.ipynb #42a52fcd
+# %% ../../nbs/job/21_watching.ipynb #bd8ae1fb
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from .added_groups import group_sizes
+from .leftover_gradients import LeftoverGradients
+from .loose_parameters import LooseParameters
 from .retuning import parameters_of
 from .sharding import REPLACED
 from .tracking import Tracker
 from .wrapping import Replica
-from ..store.shards import laid_out_as
 
 # %% ../../nbs/job/21_watching.ipynb #5bd53321
 NO_LOOP = "it has no training loop made by `job.batches`, so there is no position to go on from"
@@ -39,28 +42,55 @@ class Watcher:
     def __init__(self, tracker: Tracker, replicas: list[Replica]) -> None:
         self.tracker, self.replicas, self.link, self.stage = tracker, replicas, tracker.rank.link, "before"
         self.stepped: set[int] = set()
-        self.known: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self.updates = 0
+        self.known: weakref.WeakKeyDictionary[Optimizer, list[int]] = weakref.WeakKeyDictionary()  # its groups' sizes
+        self.newcomers: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()  # its first step
+        self.gradients = LeftoverGradients(tracker, self.stepped)
+        self.loose = LooseParameters(tracker, replicas)
+        self.observers: list[Callable[[Optimizer], None]] = []  # are called before each update
         self.handle = register_optimizer_step_pre_hook(self._on_step)
 
     def _on_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         self.stepped.add(id(optimizer))
+        self.updates += 1
         self.catch_up(optimizer)
-        if optimizer not in self.known and self.stage != "after":
-            self.known.add(optimizer)
-            if any(hasattr(parameter, REPLACED) for parameter in parameters_of(optimizer)):
-                raise ValueError("`run.strategy=fsdp` replaces the parameters, so make the optimizer after `job.wrap`.")
-            if self.stage == "before":
-                self.link.send("unresumable", why=NO_LOOP)
-            elif why := self._gap(optimizer):
+        if self.gradients.marked:
+            self.gradients.before_update(optimizer)
+        for observer in self.observers:
+            observer(optimizer)
+
+    def _examine(self, optimizer: Optimizer) -> None:
+        """It is new, or has more parameters than before."""
+        parameters, step = parameters_of(optimizer), self.tracker.rank.position.step
+        if any(hasattr(parameter, REPLACED) for parameter in parameters):
+            raise ValueError("`run.strategy=fsdp` replaces the parameters, so make the optimizer after `job.wrap`.")
+        if self.stage == "before":
+            self.link.send("unresumable", why=NO_LOOP)
+        elif (
+            not any(optimizer is tuned for tuned in self.tracker.tuned.values())
+            and self.tracker.parameter_names().keys().isdisjoint(parameters)
+            and self.newcomers.setdefault(optimizer, step) == step
+            and self.tracker.tuned
+        ):
+            return
+        else:
+            self.loose.adopt(optimizer)
+            if why := self._gap(optimizer):
                 self.tracker.rank.cannot_resume(why)
+        self.known[optimizer] = group_sizes(optimizer)
 
     def catch_up(self, *optimizers: Optimizer) -> None:
         """Average the gradients of these optimizers, if the last backward pass kept them local."""
+        for optimizer in optimizers:
+            if self.stage != "after" and self.known.get(optimizer) != group_sizes(optimizer):
+                self._examine(optimizer)
         for replica in self.replicas:
             if replica.unsynced:
                 wanted = {id(parameter) for optimizer in optimizers for parameter in parameters_of(optimizer)}
                 if not wanted.isdisjoint(map(id, replica.parameters)):
                     replica.catch_up()
+        if self.loose.optimizers and not self.loose.optimizers.isdisjoint(map(id, optimizers)):
+            self.loose.average()
 
     def _gap(self, optimizer: Optimizer) -> str | None:
         tracker, label = self.tracker, type(optimizer).__name__
@@ -81,16 +111,14 @@ class Watcher:
         """The loop has begun, and whatever stepped before it will simply step again at a restart."""
         self.stage = "during"
         self.known.clear()
+        self.updates = 0
+
+    def adopt_loose_parameters(self) -> None:
+        """On all ranks, right before the first step."""
+        for thing in self.tracker.tuned.values():
+            if isinstance(thing, Optimizer):
+                self.loose.adopt(thing)
 
     def pending(self) -> dict[str, list[Any]]:
         """By tracked optimizer, the gradients that it has not used yet."""
-        tuned = self.tracker.tuned.items()
-        idle = {name: opt for name, opt in tuned if isinstance(opt, Optimizer) and id(opt) not in self.stepped}
-        return {name: [p.grad for p in parameters_of(optimizer)] for name, optimizer in idle.items()}
-
-    def restore_pending(self, pending: dict[str, list[Any]]) -> None:
-        for name, gradients in pending.items():
-            for parameter, gradient in zip(parameters_of(self.tracker.tuned[name]), gradients, strict=True):
-                parameter.grad = (
-                    None if gradient is None else laid_out_as(parameter, gradient.to(parameter.device, copy=True))
-                )
+        return self.gradients.by_optimizer()

@@ -75,6 +75,7 @@ class Replica:
         self.unsynced = False  # there are gradients that nothing has averaged
         self.arrivals: list[torch.Tensor] = []  # the parameters of the latest backward pass, in order
         self.hooked: set[int] = set()
+        self.after_sync: Callable[[], None] | None = None  # on all ranks, after each averaged backward pass
         self.ddp: DistributedDataParallel | None = None
         broadcast([*self.parameters, *model.buffers()])
         self._build(first=True)
@@ -152,6 +153,8 @@ class Replica:
         if self.sync or through_ddp:
             self.catch_up()
             broadcast(self.model.buffers())
+            if self.after_sync:
+                self.after_sync()
 
     def _adopt_order(self, indices: list[int]) -> None:
         """On all ranks: plan for these parameters, in the order of rank 0's latest pass. Unused ones come last."""

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['Hearing', 'Inbox', 'report', 'Attempt']
 
-# %% ../../nbs/launcher/17_attempt.ipynb #ed6d81ee
+# %% ../../nbs/launcher/17_attempt.ipynb #7df5c8c8
 import collections
+import contextlib
 import functools
 import math
 import signal
@@ -27,6 +28,7 @@ from .ranks import Team
 from ..store.code import SavedCode
 from ..store.commands import receive
 from ..store.logs import write_log
+from ..store.metrics import seal_metrics
 
 # %% ../../nbs/launcher/17_attempt.ipynb #744e2b7f
 class Hearing:
@@ -66,7 +68,7 @@ class Hearing:
         keeper, kind = self.keeper, event["event"]
         self.counts[kind] += 1
         if kind == "note":
-            keeper.note(event["text"])
+            keeper.note(event["text"], event.get("topic"), event.get("order"))
         elif kind == "status":
             vars(keeper.status).update({name: value for name, value in event.items() if name != "event"})
         elif kind in ("paused", "running"):
@@ -148,7 +150,7 @@ class Inbox:
             elif number in STEERING_SIGNALS and number not in keeper.stopped_by:
                 keeper.log("INFO", f"Got {signal.Signals(number).name}.")
                 keeper.stopped_by |= {number} - {signal.SIGUSR1}
-                requests.append({"action": "save" if number == signal.SIGUSR1 else "stop"})
+                requests.append({"action": "save" if number == signal.SIGUSR1 else "stop", "requested": True})
         for request in requests:
             if request["action"] == "stop":
                 keeper.log("INFO", "Stopping.")
@@ -272,6 +274,9 @@ class Attempt:
             once()
             self.flushes.wait(self.ranks.counters, 1 if state == "failed" else 60)
         report(self)
+        if self.committed and not self.keeper.orphaned:
+            with contextlib.suppress(OSError):
+                seal_metrics(self.keeper.folder, self.plan.entry["attempt"])
         loopless = not self.heard.done.get(0, {}).get("looped") if state == "finished" else self.heard.counts["busy"]
         if state != "failed" and loopless and not self.plan.checkpoint and (state == "finished" or not self.settled):
             self.keeper.status.unresumable = NO_LOOP

@@ -55,7 +55,11 @@ def used_by(thing: Any) -> dict[str, Any]:
     if isinstance(thing, types.MethodType):
         return {"self": thing.__self__, thing.__name__: thing.__func__}
     if isinstance(thing, staticmethod | classmethod):
-        return {thing.__name__: thing.__func__}
+        return {getattr(thing.__func__, "__name__", "function"): thing.__func__}
+    if isinstance(thing, property | functools.cached_property):
+        return {"getter": thing.fget if isinstance(thing, property) else thing.func}
+    if hasattr(type(thing), "cache_info") or (isinstance(thing, types.FunctionType) and hasattr(thing, "dispatch")):
+        return {thing.__name__: thing.__wrapped__}
     if not isinstance(thing, type | types.FunctionType):
         return {type(thing).__name__: type(thing)}
     if _should_pickle_by_reference(thing) or reloaded_as(thing):

@@ -39,6 +39,8 @@ class _ThisProcess:
         self.link, self.ended = Link(theirs), False
         self.counters = [self.link.counters]
         self.pids: list[int] = []
+        self.in_function = True  # only then may the calling thread be interrupted
+        self.lock = threading.Lock()
 
     def listen(self, timeout: float) -> Iterator[tuple[int, str, Any]]:
         while self.pipe.poll(timeout):
@@ -61,15 +63,44 @@ class _ThisProcess:
         """A debugger shows the stack."""
 
     def kill(self) -> None:
-        if not self.ended:
-            _thread.interrupt_main()
+        with self.lock:
+            if self.in_function:
+                _thread.interrupt_main()
+
+    def leave_function(self) -> None:
+        with self.lock:
+            self.in_function = False
+
+
+@contextlib.contextmanager
+def _torch_settings_kept() -> Iterator[None]:
+    """Whatever a run sets for the whole process is put back."""
+    backends: Any = torch.backends
+    cudnn = backends.cudnn
+    with contextlib.ExitStack() as undo:
+        for backend in (backends.cuda.matmul, backends.mkldnn.matmul, cudnn.conv, cudnn.rnn):
+            undo.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
+        with contextlib.suppress(RuntimeError):  # the older flags cannot be read once the newer ones were set
+            undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+        with contextlib.suppress(RuntimeError):
+            undo.callback(setattr, cudnn, "allow_tf32", cudnn.allow_tf32)
+        undo.callback(setattr, cudnn, "benchmark", cudnn.benchmark)
+        undo.callback(setattr, cudnn, "deterministic", cudnn.deterministic)
+        undo.callback(torch.set_num_threads, torch.get_num_threads())
+        undo.callback(torch.autograd.set_detect_anomaly, torch.is_anomaly_enabled())
+        undo.callback(
+            torch.use_deterministic_algorithms,
+            torch.are_deterministic_algorithms_enabled(),
+            warn_only=torch.is_deterministic_algorithms_warn_only_enabled(),
+        )
+        if "CUBLAS_WORKSPACE_CONFIG" not in os.environ:
+            undo.callback(os.environ.pop, "CUBLAS_WORKSPACE_CONFIG", None)
+        yield
 
 
 @contextlib.contextmanager
 def _world_of_one(plan: Plan) -> Iterator[str]:
-    """A process group for code that expects one. Yields the device, and leaves torch's settings as they were."""
-    threads, deterministic = torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()
-    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+    """A process group for code that expects one. Yields the device."""
     torch.set_num_threads(plan.placement.threads)
     gpus, chosen = plan.placement.gpus, plan.settings.devices
     index = 0 if isinstance(chosen, str) else chosen if isinstance(chosen, int) else chosen[0]
@@ -82,9 +113,6 @@ def _world_of_one(plan: Plan) -> Iterator[str]:
     finally:
         if own_group and dist.is_initialized():
             dist.destroy_process_group()
-        torch.set_num_threads(threads)
-        torch.use_deterministic_algorithms(deterministic, warn_only=warn_only)
-        torch.autograd.set_detect_anomaly(False)
 
 # %% ../../nbs/launcher/26_debugging.ipynb #2196478f
 def run_here(function: Callable[..., Any] | None, plan: Plan, lock: int) -> None:
@@ -106,18 +134,23 @@ def run_here(function: Callable[..., Any] | None, plan: Plan, lock: int) -> None
         sys.path += [] if {"", os.getcwd()} & {*sys.path} else [os.getcwd()]  # as in a rank
         if file := entry_file(plan.settings.entry):
             sys.path.insert(0, str(file.parent))
-        with _world_of_one(plan) as device:
+        with _torch_settings_kept(), _world_of_one(plan) as device:
             assignment = Assignment(folder=plan.folder, entry=plan.entry, device=device, restartable=False)
             rank = Rank(assignment, process.link, dist.HashStore())
             process.link.send("up")
             note_fall_to_cpu(rank)
             function = function or load_function(keeper.folder, 0, rank)
-            process.link.send("done", **run_function(rank, function))
+            ending = run_function(rank, function)
+            process.leave_function()
+            process.link.send("done", **ending)
     except KeyboardInterrupt:
+        process.leave_function()
+        if rank and rank.error:  # a background thread has failed, and the supervisor has interrupted this one
+            raise rank.error from None
         process.link.send("done", outcome="stopped")
         raise
     except BaseException as error:
-        process.ended = True
+        process.leave_function()
         process.link.report(error)
         raise
     finally:

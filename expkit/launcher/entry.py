@@ -16,8 +16,9 @@ from typing import TYPE_CHECKING, Any
 from ..config.errors import ConfigError
 from ..config.project import find_project
 from ..config.targets import find_target
+from .log_levels import save_levels
 from .shipping import Shipment, unship
-from .snapshot import survey
+from .snapshot import DATA, survey
 from ..store.code import SavedCode
 from ..store.disk import write_json
 from ..store.folder import Folder
@@ -48,12 +49,14 @@ def save_code(
     manifest, files = survey(folder, [file.parent] if file else [*first])
     manifest.cells = list(shipment.cells)
     SavedCode(folder, number).write(manifest, files, list(shipment.cells.values()), shipment.data)
+    save_levels(SavedCode(folder, number))
     if shipment.statements:
         write_json(SavedCode(folder, number).statements, shipment.statements, durable=False)
-    lost = [name for name in manifest.skipped if ".py (" in name]
-    return [f"These files are not in the snapshot, and are imported as they are on disk: {', '.join(lost[:5])}."][
-        : len(lost)
-    ]
+    lost = [name for name in manifest.skipped if not name.endswith(f"({DATA})")]
+    if not lost:
+        return []
+    more = f", and {len(lost) - 5} more" if len(lost) > 5 else ""
+    return [f"These files are not in the snapshot, and are read as they are on disk: {', '.join(lost[:5])}{more}."]
 
 # %% ../../nbs/launcher/06_entry.ipynb #40fa8e37
 def enter_code(folder: Folder, number: int) -> None:
@@ -73,8 +76,8 @@ def enter_code(folder: Folder, number: int) -> None:
     sys.path[:] = dict.fromkeys([*entries, *sys.path])
     importlib.invalidate_caches()
     SavedImporter({places[root]: str(code.mirror(i)) for i, root in enumerate(manifest.roots)}).install()
-    for index, filename in enumerate(manifest.cells):
-        remember_source(filename, code.cell(index).read_text())
+    for filename, source in code.cell_sources().items():
+        remember_source(filename, source)
 
 
 def load_function(folder: Folder, number: int, rank: "Rank") -> Callable[..., Any]:

@@ -45,6 +45,7 @@ class Keeper:
         self.events: EventWriter | None = None
         self.history: collections.deque[tuple[float, int]] = collections.deque(maxlen=20)
         self.unanswered: dict[str, dict[str, Any]] = {}  # by ticket; a restart serves them again
+        self.topics: dict[str, tuple[str, float | None]] = {}  # the standing note of each, and its order
         self.published = self.exported = 0.0
         self.locked_file: os.stat_result | None = None
 
@@ -72,10 +73,17 @@ class Keeper:
     def log(self, level: str, text: str) -> None:
         write_log(self.folder, SUPERVISOR, [(level, text)])
 
-    def note(self, text: str) -> None:
-        """Log something once, and keep it in the status."""
-        if text not in self.status.notes:
-            self.status.notes = [*self.status.notes[-19:], text]
+    def note(self, text: str, topic: str | None = None, order: float | None = None) -> None:
+        """Log something once, and keep it in the status. It replaces one of its `topic`, unless that is earlier."""
+        if text in self.status.notes:
+            return
+        old_text, old_order = self.topics.get(topic or "", (None, None))
+        if order is not None and old_order is not None and old_order <= order:
+            return
+        if topic:
+            self.topics[topic] = text, order
+        self.status.notes = [*[note for note in self.status.notes if note != old_text][-19:], text]
+        if old_text is None or order is not None:  # a count that keeps rising would fill the log
             self.log("WARNING", text)
 
     def conclude(self, state: str, failure: dict[str, Any] | None) -> None:

@@ -21,33 +21,65 @@ from ..store.logs import write_log
 WATCHDOG = re.compile("Watchdog caught collective operation timeout")  # NCCL's, which then aborts the process
 
 
+_UP = re.compile(rb"\x1b\[\d*[AF]")
+_REDRAW = re.compile(rb"\r|\x08+|" + _UP.pattern)
+_ESCAPE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+
+
+def _visible(line: bytes) -> str:
+    """What a terminal would be left with."""
+    return _ESCAPE.sub("", _REDRAW.split(line.rstrip(b"\r"))[-1].decode(errors="replace"))
+
+
 class Output:
     """Cuts the ranks' byte streams into lines."""
 
     def __init__(self, folder: Folder) -> None:
         self.folder = folder
         self.partial: dict[tuple[int, str], bytes] = defaultdict(bytes)
+        self.held: dict[tuple[int, str], list[str]] = defaultdict(list)  # a bar's line, and empty ones after it
         self.stderr: dict[int, deque[str]] = defaultdict(lambda: deque(maxlen=500))  # by rank, the latest lines
         self.timeouts: dict[int, str] = {}  # by rank, the line in which a collective's timeout was reported
 
     def add(self, rank: int, channel: str, data: bytes) -> None:
         *lines, rest = (self.partial[rank, channel] + data).split(b"\n")
-        rest = rest[rest.rstrip(b"\r").rfind(b"\r") + 1 :]
         if len(rest) > 2**16:
-            lines, rest = [*lines, rest], b""
+            cut = rest.rstrip(b"\r").rfind(b"\r")
+            if cut > 0:
+                rest = b"".join(_UP.findall(rest[:cut])[:1]) + rest[cut:]
+            else:
+                lines.append(rest)
+                rest = b""
         self.partial[rank, channel] = rest
+        self._write(rank, channel, lines)
+
+    def _write(self, rank: int, channel: str, lines: list[bytes]) -> None:
+        held = self.held[rank, channel]
         level = "INFO" if channel == "stdout" else "WARNING"
-        if lines:
-            texts = [line.rstrip(b"\r").rpartition(b"\r")[2].decode(errors="replace") for line in lines]
-            write_log(self.folder, rank, [(level, text) for text in texts])
-            if channel == "stderr":
-                self.stderr[rank].extend(texts)
-                for text in filter(WATCHDOG.search, texts):
+        entries = []
+        for line in lines:
+            text = _visible(line)
+            if _UP.search(line):
+                held.clear()
+            elif held and not line.strip() and len(held) < 8:
+                held.append("")
+                continue
+            entries += [("INFO", bar) for bar in held if bar.strip()]
+            held.clear()
+            if line.startswith(b"\r") or _UP.search(line):
+                held.append(text)
+            else:
+                entries.append((level, text))
+            if channel == "stderr" and text.strip():
+                self.stderr[rank].append(text)
+                if WATCHDOG.search(text):
                     self.timeouts.setdefault(rank, text)
+        if entries:
+            write_log(self.folder, rank, entries)
 
     def last_words(self, rank: int) -> str:
         """The end of a rank's standard error. After a crash, that is what came before Python's dump of its threads."""
-        lines = [*self.stderr[rank], self.partial[rank, "stderr"].decode(errors="replace")]
+        lines = [*self.stderr[rank], _visible(self.partial[rank, "stderr"])]
         lines = [line[:500] for line in lines if line.strip()]
         crash = next((i for i, line in enumerate(lines) if "Fatal Python error" in line), len(lines))
         current = next((i for i in range(crash, len(lines)) if lines[i].startswith("Current thread")), len(lines))
@@ -56,8 +88,10 @@ class Output:
 
     def close(self) -> None:
         for (rank, channel), rest in self.partial.items():
-            if rest:
-                self.add(rank, channel, b"\n")
+            last = [rest] if rest else []
+            self._write(rank, channel, [*last, b"\r."])  # a further bar makes the one before it final
+        self.partial.clear()
+        self.held.clear()
 
 # %% ../../nbs/launcher/14_output.ipynb #b9b00a93
 def format_stack(dump: str, code: SavedCode) -> str:

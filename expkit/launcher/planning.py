@@ -17,8 +17,10 @@ from ..config.run_settings import RunSettings, run_settings
 from .devices import Placement, Placer, place
 from ..store.attempts import discard
 from ..store.checkpoints import Checkpoint, latest_sound, list_checkpoints
+from ..store.code import SavedCode
 from ..store.folder import Folder
 from ..store.journal import Entry, Journal
+from ..store.metrics import damaged_curves
 from ..store.publishing import recover
 from ..store.status import Status
 
@@ -67,19 +69,22 @@ def _notes(folder: Folder, checkpoint: Checkpoint | None, damaged: dict[Path, st
     ]
     if not checkpoint and not damaged and list_checkpoints(folder):
         notes.append("No checkpoint holds the state of all ranks, so the run starts again from its first step.")
-    return notes
+    return notes + damaged_curves(folder, quick=True)
 
 # %% ../../nbs/launcher/08_planning.ipynb #5ef1c25d
 def plan_next(folder: Folder, change: Callable[[int], Entry] = lambda first: {}, place: Placer = place) -> Plan:
     """Decide where to start. Nothing that a reader sees is changed."""
     recover(folder)
-    journal, (checkpoint, damaged) = Journal(folder), latest_sound(folder)
+    journal = Journal(folder).verified()
+    checkpoint, damaged = latest_sound(folder)
     first, epoch = (checkpoint.step + 1, checkpoint.meta["position"]["epoch"]) if checkpoint else (1, 0)
     number = max((attempt["attempt"] for attempt in journal.attempts), default=-1) + 1
     entry = {"attempt": number, "step": first, "epoch": epoch, "code": journal.code_at(first), **change(first)}
     settings, placement = _setting(Journal(folder, entry), first, checkpoint, place)
     entry |= {"time": time.time(), "ranks": placement.world_size, "threads": placement.threads}
     entry |= {"launcher": placement.launcher, "origins": placement.origins} if placement.launcher else {}
+    if number:
+        SavedCode(folder, entry["code"]).verify()
     folder.make_subfolders()
     discard(folder, number)
     path, notes = str(checkpoint.path) if checkpoint else None, _notes(folder, checkpoint, damaged)

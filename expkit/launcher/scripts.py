@@ -24,36 +24,22 @@ from typing import Any
 from ..job.link import DUMP, Link
 from .entry import enter_code
 from ..store.folder import Folder
-from ..store.importing import active_importers, moved, remember_source
+from ..store.importing import AfterImport, active_importers, moved, remember_source
 
 # %% ../../nbs/launcher/09_scripts.ipynb #7741b8ce
 _SAVERS = {"torch": ("save", "f"), "safetensors.torch": ("save_file", "filename")}
 
 
-class _WrapSavers(importlib.abc.MetaPathFinder):
-    def __init__(self, wrote: Callable[[Any], None]) -> None:
-        self.wrote, self.waiting = wrote, set(_SAVERS)
+def _wrap_saver(wrote: Callable[[Any], None], name: str, keyword: str, module: Any) -> None:
+    save = getattr(module, name)
 
-    def find_spec(self, fullname: str, path: Any, target: Any = None) -> Any:
-        if fullname not in self.waiting:
-            return None
-        self.waiting.remove(fullname)
-        spec: Any = importlib.util.find_spec(fullname)
-        self.waiting.add(fullname)
-        if spec:
-            spec.loader.exec_module = functools.partial(self._load, spec.loader.exec_module, *_SAVERS[fullname])
-        return spec
+    @functools.wraps(save)
+    def saving(*args: Any, **kwargs: Any) -> Any:
+        result = save(*args, **kwargs)
+        wrote(args[1] if len(args) > 1 else kwargs.get(keyword))
+        return result
 
-    def _load(self, load: Callable[[Any], None], name: str, keyword: str, module: Any) -> None:
-        load(module)
-
-        @functools.wraps(save := getattr(module, name))
-        def saving(*args: Any, **kwargs: Any) -> Any:
-            result = save(*args, **kwargs)
-            self.wrote(args[1] if len(args) > 1 else kwargs.get(keyword))
-            return result
-
-        setattr(module, name, saving)
+    setattr(module, name, saving)
 
 # %% ../../nbs/launcher/09_scripts.ipynb #f035eeb9
 WANTED = re.compile(r"tfevents[^/]*$|\.(pt|pth|ckpt|safetensors|bin|distcp|pth\.tar)$")
@@ -77,7 +63,8 @@ def report_writes(tell: Callable[[str], None]) -> None:
             wrote(arguments[1], surely=False)
 
     sys.addaudithook(audit)
-    sys.meta_path.insert(0, _WrapSavers(wrote))
+    for module, (name, keyword) in _SAVERS.items():
+        AfterImport(module, functools.partial(_wrap_saver, wrote, name, keyword)).install()
 
 # %% ../../nbs/launcher/09_scripts.ipynb #cc807d04
 def _run_file(path: str) -> None:
@@ -98,7 +85,8 @@ def main() -> None:
     enter_code(folder, 0)
     report_writes(lambda path: link.send("file", path=path))
     script = folder.info()["script"]
-    sys.argv = [script["path"], *[f"--local_rank={os.environ['LOCAL_RANK']}"] * script["local_rank"], *script["args"]]
+    local_rank = [f"--local_rank={os.environ['LOCAL_RANK']}"] if script["local_rank"] else []
+    sys.argv = [script["path"], *local_rank, *script["args"]]
     link.send("up")
     try:
         runpy.run_module(script["path"], None, "__main__", True) if script["module"] else _run_file(script["path"])
@@ -115,11 +103,17 @@ def without_frames_of(error: BaseException, *modules: str) -> BaseException:
         trace = trace.tb_next
     return error.with_traceback(trace)
 
-# %% ../../nbs/launcher/09_scripts.ipynb #845957fc
-def become_script(run_id: str, events: int, stacks: int) -> None:
-    """Replace this process. Its environment describes the rank already."""
-    elastic = {"RUN_ID": run_id, "RESTART_COUNT": "0", "MAX_RESTARTS": "0"}
+# %% ../../nbs/launcher/09_scripts.ipynb #8c2e6f4b
+_RANK_VARIABLES = re.compile(r"(LOCAL_|GROUP_)?RANK|(LOCAL_)?WORLD_SIZE|MASTER_(ADDR|PORT)|TORCHELASTIC_.*")
+
+
+def become_script(info: dict[str, Any], events: int, stacks: int) -> None:
+    """Replace this process. `info` is the run's, and the environment describes the rank already."""
+    elastic = {"RUN_ID": info["id"], "RESTART_COUNT": "0", "MAX_RESTARTS": "0"}
     os.environ.update({f"TORCHELASTIC_{name}": value for name, value in elastic.items()})
+    if info["script"].get("plain"):
+        for name in list(filter(_RANK_VARIABLES.fullmatch, os.environ)):
+            del os.environ[name]
     os.set_inheritable(events, True)
     os.set_inheritable(stacks, True)
     boot = f"import sys; sys.path += sys.argv[3:]; from {__name__} import main; main()"

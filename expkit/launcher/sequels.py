@@ -25,15 +25,12 @@ if TYPE_CHECKING:
 def inexact_replay(journal: Journal, plan: Plan) -> str | None:
     """Why the state that a fork has replayed is not its parent's, if it is not."""
     from expkit.store.curves import Curves
-    from expkit.store.divergence import compare_curves
+    from expkit.store.divergence import comparable, compare_curves
 
     parent = journal.info["parent"]
     theirs, ours = Curves(journal.folder, first=parent["attempts"]), Curves(journal.folder)
     theirs.update(), ours.update()
-    for name in (
-        [name for name in theirs.points if "loss" not in name] if any("loss" in n for n in theirs.points) else ()
-    ):
-        del theirs.points[name]  # others may come from a clock
+    theirs.points = {name: theirs.points[name] for name in comparable(theirs.points)}
     if divergence := compare_curves(theirs, ours, parent["step"])[1]:
         return f"the replay left its parent's curve: {divergence}"
     if plan.placement.gpus and plan.settings.deterministic is not True:

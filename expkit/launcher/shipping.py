@@ -27,6 +27,7 @@ from typing import Any
 import cloudpickle
 
 from ..config.tree import Tree, leaves
+from ..job.pickling import CellPickler, load_with_definitions
 from .captures import captures, holds_model, reloaded_as
 from .recalling import recall
 from ..store.code import SavedCode
@@ -46,7 +47,7 @@ def to_own_device(values: Any, requires_grad: bool) -> Any:
     return values.to(_DEVICE.get()).requires_grad_(requires_grad)
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _Pickler(CellPickler):
     def __init__(self, file: Any) -> None:
         super().__init__(file)
         self.filenames: dict[str, None] = {}
@@ -118,7 +119,10 @@ class Shipment:
 
 def saved_shipment(code: SavedCode) -> Shipment:
     """What an earlier snapshot holds."""
-    cells = {name: code.cell(i).read_text() for i, name in enumerate(code.manifest().cells)}
+    code.verify_function()
+    cells = {}
+    with contextlib.suppress(RunError):  # they only serve tracebacks
+        cells = code.cell_sources()
     return Shipment(code.function.read_bytes() if code.function.exists() else None, cells, read_json(code.statements))
 
 
@@ -144,7 +148,7 @@ def ship(function: Callable[..., Any] | None, tree: Tree) -> Shipment:
     pickler = _Pickler(file := io.BytesIO())
     pickle.dump(sys.version_info[:2], file)
     try:
-        pickler.dump((function, targets))
+        pickler.dump_with_definitions((function, targets))
     except Exception as error:
         raise RunError(f"The function cannot be sent to the ranks: {error}") from error
     sources = {name: "".join(linecache.getlines(name)) for name in pickler.filenames}
@@ -160,8 +164,10 @@ def unship(data: bytes, device: str = "cpu") -> Callable[..., Any] | None:
         raise RunError(f"The run's function was saved by Python {version[0]}.{version[1]}. Use that, or pass `fn=`.")
     token = _DEVICE.set(device)
     try:
-        function, targets = pickle.load(file)
+        function, targets = load_with_definitions(file)
     finally:
         _DEVICE.reset(token)
     vars(sys.modules["__main__"]).update(targets)
+    if getattr(function, "__module__", None) == "__main__":  # for `globals()[cfg.model.name]`
+        getattr(function, "__globals__", {}).update(targets)
     return function  # type: ignore[no-any-return]

@@ -8,6 +8,7 @@ __all__ = ['Muster', 'preload', 'record_environment', 'note_signals', 'supervise
 # %% ../../nbs/launcher/24_supervisor.ipynb #b85336b7
 import atexit
 import collections
+import contextlib
 import dataclasses
 import functools
 import gc
@@ -56,7 +57,8 @@ def record_environment(plan: Plan, keeper: Keeper) -> None:
     """Write down where this attempt runs."""
     path = keeper.folder.environment_of(plan.entry["attempt"])
     root = SavedCode(keeper.folder, plan.entry["code"]).manifest().roots[0]
-    write_json(path, describe_environment(plan.placement, plan.command, root), durable=False)
+    with contextlib.suppress(OSError):  # trouble with the disk is left for the ranks to report
+        write_json(path, describe_environment(plan.placement, plan.command, root), durable=False)
 
 
 _REFUSED = "A resume was refused:"

@@ -113,9 +113,12 @@ def _send(line: socket.socket, plan: Any, lock: int) -> None:
     line.sendall(data)
 
 
-def hand_over(plan: Any, lock: int, *, many: bool = False) -> None:
-    """Give the plan and the lock to a new supervisor, without waiting for it. `many` launches are worth a spare."""
-    if (many and sys.platform == "linux") or wants_warm():
+def hand_over(plan: Any, lock: int, *, many: bool = False, cold: bool = False) -> None:
+    """Give the plan and the lock to a new supervisor, without waiting for it.
+
+    `many` launches are worth a spare. A `cold` one shares nothing with earlier ones.
+    """
+    if not cold and ((many and sys.platform == "linux") or wants_warm()):
         with SPARE.lock:
             try:
                 return _send(SPARE.ready(), plan, lock)

@@ -24,12 +24,17 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 
+from ..job.fetching import report_pickling_errors
+from ..job.job import Job
 from ..job.link import DUMP, STEERING_SIGNALS, Assignment, Link
+from ..job.pickling import send_definitions_to_spawned
 from ..job.rank import Rank
 from ..job.running import run_function
 from .entry import enter_code, load_function
 from .gpus import unused_accelerator, visibility_variables
+from .log_levels import RunLogHandler, apply_levels
 from .scripts import become_script, without_frames_of
+from ..store.code import SavedCode
 from ..store.folder import Folder
 
 # %% ../../nbs/launcher/10_worker.ipynb #febd1a9e
@@ -88,6 +93,11 @@ def connect(wiring: Wiring) -> None:
     # From Python 3.14 on, loader workers come from a fork server. Each would import torch again, in every epoch.
     multiprocessing.set_forkserver_preload(["__main__", "expkit.job.loaders"])
     atexit._clear()
+    # Libraries take any child of `multiprocessing` for a loader worker.
+    multiprocessing.current_process().name = "MainProcess"
+    multiprocessing.process._parent_process = None  # type: ignore[attr-defined]
+    report_pickling_errors()
+    send_definitions_to_spawned()
 
 # %% ../../nbs/launcher/10_worker.ipynb #75b0768c
 def set_variables(assignment: Assignment, venue: Venue) -> None:
@@ -152,7 +162,14 @@ def _run_job(assignment: Assignment, venue: Venue, link: Link) -> dict[str, Any]
     link.send("up")
     note_fall_to_cpu(rank)
     enter_code(folder := rank.folder, code := assignment.entry["code"])
-    ending = run_function(rank, lambda job: load_function(folder, code, rank)(job))
+
+    def load_and_run(job: Job) -> Any:
+        function = load_function(folder, code, rank)
+        apply_levels(SavedCode(folder, code))  # after the imports, in which libraries set their own
+        return function(job)
+
+    logging.lastResort = RunLogHandler(folder, rank.index)
+    ending = run_function(rank, load_and_run)
     if ending["outcome"] == "finished":
         threading._shutdown()  # type: ignore[attr-defined]  # as at a script's end, wait for the user's threads
         if rank.cuda:  # NCCL only queues a collective, and the other ranks may still need this one's part
@@ -168,7 +185,7 @@ def rank_main(assignment: Assignment, wiring: Wiring) -> NoReturn:
         connect(wiring)
         if "script" in (info := Folder(assignment.folder).info()):
             set_variables(assignment, wiring.venue)
-            become_script(info["id"], wiring.pipe.fileno(), wiring.channels["stacks"].fileno())
+            become_script(info, wiring.pipe.fileno(), wiring.channels["stacks"].fileno())
         link.send("done", **_run_job(assignment, wiring.venue, link))
     except BaseException as error:
         _flush()

@@ -31,6 +31,6 @@ def commit(folder: Folder, entry: dict[str, Any]) -> None:
             checkpoint.path.rename(folder.checkpoints / f"{why}-{checkpoint.path.name}-attempt{entry['attempt']}")
         else:
             remove(checkpoint.path)
-    for path in (folder.result, folder.plain_result):
+    for path in (folder.result_checksum, folder.result, folder.plain_result):
         path.unlink(missing_ok=True)
     record(folder, entry)

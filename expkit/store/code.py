@@ -5,13 +5,15 @@
 # %% auto #0
 __all__ = ['Manifest', 'SavedCode']
 
-# %% ../../nbs/store/20_code.ipynb #d5ef4b8f
+# %% ../../nbs/store/20_code.ipynb #a88128dc
+import contextlib
 import dataclasses
 import os
 import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from .checksums import require_intact, write_checksums
 from .disk import RunError, link_or_copy, read_json, size_under, write_json, write_whole
 from .folder import Folder
 
@@ -30,6 +32,9 @@ class Manifest:
     size: int | None = None  # in bytes, so that a listing need not look at each file
 
 
+_REPLACE = 'Resume with `fn=` or `code="current"`.'
+
+
 class SavedCode:
     """One snapshot."""
 
@@ -37,6 +42,8 @@ class SavedCode:
         self.path = folder.code / str(number)
         self.function = self.path / "function.pkl"
         self.statements = self.path / "statements.json"
+        self.checksums = self.path / "files.crc"
+        self.log_levels = self.path / "logging.json"
 
     def mirror(self, root: int) -> Path:
         """The copy of the root with this index."""
@@ -47,14 +54,42 @@ class SavedCode:
         return self.path / "cells" / f"cell{index}.py"
 
     def manifest(self) -> Manifest:
-        if not (stored := read_json(self.path / "manifest.json")):
-            raise RunError(f'The saved code in {self.path} is missing. Resume with `fn=` or `code="current"`.')
-        return Manifest(**stored)
+        require_intact(self.path / "manifest.crc", _REPLACE)
+        try:
+            return Manifest(**read_json(self.path / "manifest.json"))
+        except TypeError:
+            problem = f"The saved code in {self.path} is missing, or its manifest.json is damaged."
+            raise RunError(f"{problem} {_REPLACE}") from None
+
+    def cell_sources(self) -> dict[str, str]:
+        """By the file name that the function's code carries. One that is lost reads as empty."""
+        sources = dict.fromkeys(self.manifest().cells, "")
+        for index, name in enumerate(sources):
+            with contextlib.suppress(FileNotFoundError):
+                sources[name] = self.cell(index).read_text(errors="replace")
+        return sources
+
+    def verify(self) -> None:
+        """Raise `RunError` if the ranks would run other code than was saved."""
+        self.manifest()
+        self.verify_function()
+        require_intact(self.checksums, _REPLACE)
+
+    def verify_function(self) -> None:
+        advice = "Resume with `fn=`, or with `run.entry=file.py:function`."
+        require_intact(self.checksums, advice, only=self.function)
+        if self.cell(0).exists() and not self.function.exists():
+            raise RunError(f"{self.function} is missing. {advice}")
+
+    def _write_manifest(self, manifest: Manifest) -> None:
+        write_json(self.path / "manifest.json", dataclasses.asdict(manifest))
+        write_checksums(self.path / "manifest.crc", [self.path / "manifest.json"])
 
     def write(self, manifest: Manifest, files: list[tuple[int, str]], cells: list[str], function: bytes | None) -> None:
         """Copy `files`, each a root's index and a path inside it, and store the rest."""
         shutil.rmtree(self.path, ignore_errors=True)
         self.cell(0).parent.mkdir(parents=True)
+        runnable = []
         for root, name in files:
             (copy := self.mirror(root) / name).parent.mkdir(parents=True, exist_ok=True)
             try:
@@ -63,12 +98,16 @@ class SavedCode:
                 manifest.skipped.append(f"{name} ({error.strerror})")
             else:
                 copy.write_bytes(data)
+                if name.endswith(".py"):
+                    runnable.append(copy)
         for index, source in enumerate(cells):
             write_whole(self.cell(index), source, durable=False)
         if function is not None:
             write_whole(self.function, function)
+            runnable.append(self.function)
+        write_checksums(self.checksums, runnable)
         manifest.size = size_under(self.path)
-        write_json(self.path / "manifest.json", dataclasses.asdict(manifest))
+        self._write_manifest(manifest)
 
     def copy_to(self, folder: Folder, number: int) -> None:
         """Give another run this snapshot."""
@@ -76,4 +115,4 @@ class SavedCode:
         shutil.rmtree(copy, ignore_errors=True)
         shutil.copytree(self.path, copy, copy_function=link_or_copy)
         manifest.root_from_run = os.path.relpath(self.path.parents[1] / manifest.root_from_run, folder.path)
-        write_json(copy / "manifest.json", dataclasses.asdict(manifest))
+        SavedCode(folder, number)._write_manifest(manifest)

@@ -12,14 +12,28 @@ import time
 from pathlib import Path
 from typing import Any
 
-from .disk import list_names, read_json, retry_stale, write_json
+from .disk import FileSystemError, list_names, read_json, retry_stale, write_json
 from .folder import Folder
 
-# %% ../../nbs/store/07_commands.ipynb #3325de3b
+# %% ../../nbs/store/07_commands.ipynb #3e7f39da
+_STOPS: dict[str, dict[str, Any]] = {"stop": {"action": "stop"}, "kill": {"action": "stop", "patience": 0}}
+
+
 def send(folder: Folder, action: str, **details: Any) -> str:
-    """Leave a request, and return the ticket under which the reply will come."""
+    """Leave a request, and return the ticket under which the reply will come.
+
+    On a full disk a stop is an empty file, whose name says it all.
+    """
     ticket = new_ticket()
-    write_json(folder.commands / f"{ticket}.request", {"action": action, "ticket": ticket, **details}, durable=False)
+    request = {"action": action, **details}
+    try:
+        write_json(folder.commands / f"{ticket}.request", {**request, "ticket": ticket}, durable=False)
+    except OSError as error:
+        try:
+            [suffix] = [suffix for suffix, stop in _STOPS.items() if stop == request]
+            (folder.commands / f"{ticket}.{suffix}").touch()
+        except (OSError, ValueError):
+            raise FileSystemError(f"Cannot leave a request in {folder.commands}: {error.strerror or error}.") from error
     return ticket
 
 
@@ -38,10 +52,11 @@ def receive(folder: Folder) -> list[dict[str, Any]]:
     requests = []
     with contextlib.suppress(OSError):
         for name in sorted(list_names(folder.commands)):
-            if name.endswith(".request"):
-                request = read_json(folder.commands / name)
+            ticket, _, suffix = name.rpartition(".")
+            if suffix == "request" or suffix in _STOPS:
+                request = _STOPS.get(suffix) or read_json(folder.commands / name)
                 _remove(folder.commands / name)
-                requests += [request] if "action" in request else []
+                requests.append({"action": None, **request, "ticket": ticket})
     return requests
 
 

@@ -4,7 +4,8 @@
 
 # %% auto #0
 __all__ = ['Arguments', 'Result', 'RunError', 'FileSystemError', 'retry_stale', 'list_names', 'open_to_append', 'sync',
-           'write_whole', 'link_or_copy', 'size_under', 'write_json', 'read_json', 'append_record', 'read_records']
+           'write_whole', 'link_or_copy', 'size_under', 'write_json', 'read_json', 'append_record', 'read_records',
+           'read_new_records']
 
 # %% ../../nbs/store/00_disk.ipynb #7e90a2a0
 import contextlib
@@ -99,6 +100,7 @@ def write_whole(path: Path, data: str | bytes, *, durable: bool = True) -> None:
         raise
 
 
+@retry_stale
 def link_or_copy(source: str | Path, target: str | Path) -> None:
     """For files that are never changed in place. A hard link takes no time or room, and outlives the other name."""
     try:
@@ -132,22 +134,41 @@ def read_json(path: Path) -> dict[str, Any]:
     return value if isinstance(value, dict) else {}
 
 # %% ../../nbs/store/00_disk.ipynb #089b3453
-def append_record(path: Path, record: dict[str, Any], *, durable: bool = True) -> None:
-    """Add one line."""
+def append_record(path: Path, record: dict[str, Any], *more: dict[str, Any], durable: bool = True) -> None:
+    """Add a line for each record."""
     with open_to_append(path) as file:
         torn = file.tell() > 0 and os.pread(file.fileno(), 1, file.tell() - 1) != b"\n"
-        file.write(b"\n" * torn + json.dumps(record).encode() + b"\n")
+        file.write(b"\n" * torn + "".join(f"{json.dumps(each)}\n" for each in (record, *more)).encode())
         file.flush()
         if durable:
             os.fsync(file.fileno())
 
 
+def _parse_records(data: bytes) -> list[dict[str, Any]]:
+    records = []
+    for line in data.split(b"\n"):
+        with contextlib.suppress(ValueError):
+            records.append(json.loads(line))
+    return [record for record in records if isinstance(record, dict)]
+
+
 @retry_stale
 def read_records(path: Path) -> list[dict[str, Any]]:
     """Every whole line."""
-    records = []
-    with contextlib.suppress(FileNotFoundError):
-        for line in path.read_bytes().split(b"\n"):
-            with contextlib.suppress(ValueError):
-                records.append(json.loads(line))
-    return [record for record in records if isinstance(record, dict)]
+    try:
+        return _parse_records(path.read_bytes())
+    except FileNotFoundError:
+        return []
+
+
+@retry_stale
+def read_new_records(path: Path, offset: int) -> tuple[list[dict[str, Any]], int]:
+    """The whole lines from this offset on, and the offset for the next call."""
+    try:
+        with path.open("rb") as file:
+            file.seek(offset)
+            data = file.read()
+    except FileNotFoundError:
+        return [], offset
+    whole = data[: data.rfind(b"\n") + 1]
+    return _parse_records(whole), offset + len(whole)

@@ -66,7 +66,10 @@ class EventWriter:
             for name, value in logged.scalars.items():
                 event.summary.value.add(tag=name, simple_value=value)
             for item in logged.media:
-                _add_media(event.summary.value.add(tag=item.name), item)
+                try:
+                    _add_media(event.summary.value.add(tag=item.name), item)
+                except (OSError, EOFError, wave.Error):  # one damaged file must not end the copy
+                    del event.summary.value[-1]
             self._write(event)
         self.file.flush()
         if steps:

@@ -17,12 +17,13 @@ from pathlib import Path
 from typing import Any
 
 from ..config.parse import parse_yaml
+from .checksums import write_checksums
 from .disk import RunError, read_json, retry_stale, write_json
 
-# %% ../../nbs/store/03_folder.ipynb #c2cd1928
+# %% ../../nbs/store/03_folder.ipynb #4af4c6fe
 FORMAT = 1
-# How gradients are summed and weights are gathered, which decides a run's rounding. A run keeps the number that it was
-# launched with, and its forks inherit it, so that it resumes and replays bit for bit. A run without one has 1.
+# How data is ordered, gradients are summed and weights are gathered. A run keeps the number that it was launched with,
+# and its forks inherit it, so that it resumes and replays bit for bit. A run without one has 1.
 NUMERICS = 2
 INFO = "run.json"
 
@@ -38,6 +39,9 @@ class Folder:
     lock = _inside("run.lock")
     config = _inside("config.yaml")
     journal = _inside("journal.jsonl")
+    info_checksum = _inside("run.crc")
+    journal_checksum = _inside("journal.crc")
+    result_checksum = _inside("result.crc")
     status = _inside("status.json")
     environment = _inside("environment.json")
     result = _inside("result.pt")
@@ -100,6 +104,7 @@ class Folder:
         if parsed and repr(json.loads(json.dumps(parsed))) == repr(parsed):  # JSON is read fifty times faster
             info["parsed"] = parsed
         write_json(self.info_file, {"format": FORMAT, "id": secrets.token_hex(8), "created": time.time(), **info})
+        write_checksums(self.info_checksum, [self.info_file])
 
 # %% ../../nbs/store/03_folder.ipynb #550b6412
 def make_root(root: Path) -> Path:

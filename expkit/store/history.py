@@ -10,11 +10,13 @@ import shutil
 from pathlib import Path
 
 from .checkpoints import PINNED, Checkpoint
+from .checksums import write_checksums
 from .code import SavedCode
-from .disk import append_record, link_or_copy, read_records
+from .disk import append_record, link_or_copy, read_records, retry_stale
 from .folder import Folder
 from .journal import Journal
-from .metrics import attempt_files, read_rows
+from .media import is_entry
+from .metrics import attempt_files, read_rows, seal_metrics
 
 # %% ../../nbs/store/24_history.ipynb #0dcb83b4
 def copy_checkpoint(checkpoint: Checkpoint, target: Path) -> None:
@@ -25,15 +27,19 @@ def copy_checkpoint(checkpoint: Checkpoint, target: Path) -> None:
     staged.rename(target)
 
 
+_copy = retry_stale(shutil.copy)
+
+
 def _copy_logged(source: Folder, target: Folder, attempt: int, step: int) -> None:
-    for path in attempt_files(source, attempt):
+    for path in [*attempt_files(source, attempt), *attempt_files(source, attempt, "batches")]:
         rows = read_rows(path)
         rows[rows["step"] <= step].tofile(target.metrics / path.name)
     for path in attempt_files(source, attempt, "names"):
-        shutil.copy(path, target.metrics)
+        _copy(path, target.metrics)
+    seal_metrics(target, attempt)
     for index in source.media.glob(f"attempt{attempt}-rank*.jsonl"):
         for entry in read_records(index):
-            if entry["step"] <= step and (file := source.media / Path(entry["file"]).name).exists():
+            if is_entry(entry) and entry["step"] <= step and (file := source.media / Path(entry["file"]).name).exists():
                 if not (target.media / file.name).exists():
                     link_or_copy(file, target.media / file.name)
                 append_record(target.media / index.name, entry, durable=False)
@@ -49,4 +55,6 @@ def inherit(journal: Journal, target: Folder, step: int) -> None:
         if "attempt" in entry:
             _copy_logged(source, target, entry["attempt"], step)
             if (environment := source.environment_of(entry["attempt"])).exists():
-                shutil.copy(environment, target.path)
+                _copy(environment, target.path)
+    if entries:
+        write_checksums(target.journal_checksum, [target.journal], growing=True)

@@ -8,6 +8,7 @@ __all__ = ['TAG', 'pack', 'unpack', 'load_weights_only', 'load_packed']
 # %% ../../nbs/store/14_packing.ipynb #9a92ffeb
 import builtins
 import collections
+import functools
 import sys
 import zipfile
 from collections.abc import Callable
@@ -27,6 +28,8 @@ _FACTORIES = ("int", "float", "list", "dict", "set")
 
 def _key(key: Any, where: str) -> Any:
     """A NumPy number finds the same entry as Python's does."""
+    if isinstance(key, tuple):  # a namedtuple too, which finds the same entry as a plain one
+        return tuple(_key(part, where) for part in key)
     packed = pack(key.item() if isinstance(key, np.generic) else key, f"a key of {where}")
     try:
         hash(packed)
@@ -50,6 +53,8 @@ def pack(value: Any, where: str, on_tensor: Callable[[Any, str], Any] = lambda t
         return type(value)(items) if type(value) in (collections.Counter, collections.OrderedDict) else items
     if isinstance(value, list | tuple | set | frozenset | collections.deque):
         members = [pack(item, f"{where}.{i}", on_tensor) for i, item in enumerate(value)]
+        if isinstance(value, tuple) and hasattr(value, "_fields"):
+            return {TAG: "namedtuple", "name": type(value).__name__, "fields": list(value._fields), "items": members}
         if isinstance(value, list | tuple):
             return members if isinstance(value, list) else tuple(members)
         if isinstance(value, collections.deque):
@@ -57,7 +62,10 @@ def pack(value: Any, where: str, on_tensor: Callable[[Any, str], Any] = lambda t
         return {TAG: "set" if isinstance(value, set) else "frozenset", "items": members}
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufcSU":
         shape = value.shape if isinstance(value, np.ndarray) else None
-        return {TAG: "numpy", "dtype": value.dtype.str, "shape": shape, "bytes": value.tobytes().hex()}
+        packed = {TAG: "numpy", "dtype": value.dtype.str, "shape": shape}
+        if torch and value.nbytes > 64:  # torch writes a tensor as it is, and would encode `bytes` as text
+            return packed | {"data": torch.from_numpy(value.flatten().view(np.uint8))}
+        return packed | {"bytes": value.tobytes().hex()}
     if isinstance(value, PurePath):
         return {TAG: "path", "text": str(value)}
     if type(value).__module__.startswith("omegaconf"):
@@ -67,26 +75,48 @@ def pack(value: Any, where: str, on_tensor: Callable[[Any, str], Any] = lambda t
         "Use tensors, arrays, numbers, text, lists and dicts."
     )
 
-# %% ../../nbs/store/14_packing.ipynb #16a24a3c
-def unpack(value: Any) -> Any:
-    """The inverse of `pack`."""
+# %% ../../nbs/store/14_packing.ipynb #53d785d6
+@functools.cache
+def _stand_in(name: str, fields: tuple[str, ...]) -> type:
+    return collections.namedtuple(name, fields, rename=True)
+
+
+def _namedtuple_class(name: str, fields: tuple[str, ...]) -> type:
+    """The newest such class in this process, since nothing may be imported. Without one, a plain namedtuple."""
+    classes: list[type] = tuple.__subclasses__()
+    for known in classes:  # the list grows
+        classes += type.__subclasses__(known)
+    alike = [known for known in classes if known.__name__ == name and getattr(known, "_fields", None) == fields]
+    stand_in = _stand_in(name, fields)
+    return next((known for known in reversed(alike) if known is not stand_in), stand_in)
+
+
+def unpack(value: Any, classes: dict[Any, type] | None = None) -> Any:
+    """The inverse of `pack`. `classes` remembers those of the namedtuples, within one call."""
+    classes = {} if classes is None else classes
     if type(value) in (list, tuple):
-        return type(value)(unpack(item) for item in value)
+        return type(value)(unpack(item, classes) for item in value)
     if not isinstance(value, dict):
         return value
     match value.get(TAG):
         case "defaultdict" if value["factory"] in _FACTORIES:
-            return collections.defaultdict(getattr(builtins, value["factory"]), unpack(value["items"]))
+            return collections.defaultdict(getattr(builtins, value["factory"]), unpack(value["items"], classes))
         case "deque":
-            return collections.deque(unpack(value["items"]), value["maxlen"])
+            return collections.deque(unpack(value["items"], classes), value["maxlen"])
         case "set" | "frozenset":
-            return getattr(builtins, value[TAG])(unpack(value["items"]))
+            return getattr(builtins, value[TAG])(unpack(value["items"], classes))
+        case "namedtuple":
+            kind = value["name"], tuple(value["fields"])
+            if kind not in classes:
+                classes[kind] = _namedtuple_class(*kind)
+            return tuple.__new__(classes[kind], unpack(value["items"], classes))
         case "numpy":
-            flat = np.frombuffer(bytearray.fromhex(value["bytes"]), value["dtype"])
+            data = value["data"].numpy().copy() if "data" in value else bytearray.fromhex(value["bytes"])
+            flat = np.frombuffer(data, value["dtype"])
             return flat[0] if value["shape"] is None else flat.reshape(value["shape"])
         case "path":
             return Path(value["text"])
-    return type(value)({name: unpack(item) for name, item in value.items()})
+    return type(value)({name: unpack(item, classes) for name, item in value.items()})
 
 
 def load_weights_only(path: Path) -> Any:

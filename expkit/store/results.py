@@ -10,7 +10,8 @@ import contextlib
 import json
 from typing import Any
 
-from .disk import list_names, read_json, write_json
+from .checksums import require_intact, write_checksums
+from .disk import RunError, list_names, read_json, write_json
 from .folder import Folder
 
 # %% ../../nbs/store/23_results.ipynb #f09971c2
@@ -21,15 +22,26 @@ def write_result(folder: Folder, packed: Any) -> None:
 
     with contextlib.suppress(TypeError):
         if TAG not in (text := json.dumps(packed)) and repr(json.loads(text)) == repr(packed):
-            return write_json(folder.plain_result, {"result": packed})
+            write_json(folder.plain_result, {"result": packed})
+            return write_checksums(folder.result_checksum, [folder.plain_result])
     write_state(staged := folder.result.with_name(".result"), packed)
     staged.replace(folder.result)
+    write_checksums(folder.result_checksum, [folder.result])
 
 
 def read_result(folder: Folder) -> Any:
     """The stored value, or None."""
-    if folder.result.name not in list_names(folder.path):
-        return read_json(folder.plain_result).get("result")
+    names = list_names(folder.path)
+    lost = "The function's return value is lost. The run's checkpoints and curves do not depend on it."
+    require_intact(folder.result_checksum, lost)
+    if folder.result.name not in names:
+        stored = read_json(folder.plain_result)
+        if folder.plain_result.name in names and "result" not in stored:
+            raise RunError(f"{folder.plain_result} is damaged. {lost}")
+        return stored.get("result")
     from expkit.store.packing import load_packed
 
-    return load_packed(folder.result)
+    try:
+        return load_packed(folder.result)
+    except Exception as error:
+        raise RunError(f"{folder.result} is damaged. {lost}") from error

@@ -10,12 +10,13 @@ __all__ = ['LIVE', 'HALTED', 'SILENCE', 'SCRIPT', 'Status', 'write_status', 'sto
 import dataclasses
 import json
 import os
+import re
 import socket
 import time
 from dataclasses import dataclass, field
 from typing import Any
 
-from .disk import FileSystemError, RunError, read_json, write_json
+from .disk import FileSystemError, RunError, list_names, read_json, write_json
 from .folder import Folder
 from .locks import acquire, is_held
 from .slurm import last_words, look_up
@@ -118,6 +119,10 @@ def in_queue(folder: Folder, status: Status) -> bool:
     )
 
 
+def _last_saved_step(folder: Folder) -> int:
+    return max((int(name[5:]) for name in list_names(folder.checkpoints) if re.fullmatch(r"step-\d+", name)), default=0)
+
+
 def read_status(folder: Folder) -> Status:
     """The run's status. One that claims to be live, with nobody behind it, reads as `lost`."""
     status = stored_status(folder)
@@ -125,6 +130,8 @@ def read_status(folder: Folder) -> Status:
         return status
     if _beats_elsewhere(status) or is_locked(folder) or in_queue(folder, status):
         return status if status.time else Status(state="starting")
+    if not status.time and folder.exists():
+        return Status(step=_last_saved_step(folder), notes=[f"{folder.status} is missing or damaged."])
     found = _unattended(folder, status)
     return found if stored_status(folder).time == status.time else read_status(folder)  # the owner may have just ended
 

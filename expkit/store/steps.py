@@ -13,7 +13,7 @@ import numpy as np
 
 from .curves import average
 from .folder import Folder
-from .media import Media, list_media
+from .media import Media, MediaTail
 from .metrics import MetricTail, Rows
 
 # %% ../../nbs/store/12_steps.ipynb #a3c3cf53
@@ -32,6 +32,8 @@ class StepTail:
     def __init__(self, folder: Folder, first: int) -> None:
         self.folder, self.tail, self.first = folder, MetricTail(folder), first
         self.held: dict[str, Rows] = {}
+        self.media = MediaTail(folder)
+        self.held_media: dict[tuple[int, str], Media] = {}
 
     def read(self, before: float) -> list[tuple[int, Logged]]:
         """The steps before `before` that have not been read yet."""
@@ -41,14 +43,18 @@ class StepTail:
         for name, points in new.items():
             points = points[points["step"] >= self.first]
             self.held[name] = np.concatenate([self.held[name], points]) if name in self.held else points
+        self.held = {name: points for name, points in self.held.items() if len(points)}
         for name, points in self.held.items():
             due = points["step"] < before
             self.held[name] = points[~due]
             for step, value, moment in average(points[due])[0].tolist():
                 logged = steps[step]
                 logged.time, logged.scalars[name] = moment, value
-        for item in list_media(self.folder):
-            if self.first <= item.step < before:
+        afresh, items = self.media.read()
+        waiting = ({} if afresh else self.held_media) | {(item.step, item.name): item for item in items}
+        self.held_media = {key: item for key, item in waiting.items() if item.step >= before}
+        for _, item in sorted(waiting.items()):
+            if self.first <= item.step < before and item.path.exists():
                 steps[item.step].media.append(item)
         self.first = max(steps, default=self.first - 1) + 1
         return sorted(steps.items())

@@ -20,11 +20,18 @@ from .skipping import by_dtype
 def _lerp(averages: list[torch.Tensor], weights: list[torch.Tensor], share: float | torch.Tensor) -> None:
     if not averages:
         return
-    if isinstance(share, torch.Tensor):
-        shares = {dtype: share.to(dtype) for dtype in {average.dtype for average in averages}}
-        torch._foreach_lerp_(averages, weights, [shares[average.dtype] for average in averages])
-    else:
+    if not isinstance(share, torch.Tensor):
         torch._foreach_lerp_(averages, weights, share)
+        return
+    # With a tensor as its weight, `_foreach_lerp_` takes a kernel per parameter. These take three per 64 MB.
+    begin = size = 0
+    for end, average in enumerate(averages, 1):
+        size += average.nbytes
+        if size >= 2**26 or end == len(averages):
+            differences = torch._foreach_sub(weights[begin:end], averages[begin:end])
+            torch._foreach_mul_(differences, share.to(average.dtype))
+            torch._foreach_add_(averages[begin:end], differences)
+            begin, size = end, 0
 
 
 class Ema:

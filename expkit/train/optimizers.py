@@ -18,6 +18,7 @@ from ..config.building import check_call, prepare, style_of
 from ..config.errors import ConfigError
 from ..config.fit_settings import DEFAULT_OPTIMIZER, Optim
 from ..config.targets import arguments
+from ..store.shards import is_sharded
 from .patterns import matches, part_of, require_match
 
 # %% ../../nbs/train/03_optimizers.ipynb #62ebac17
@@ -66,6 +67,8 @@ def _fused(factory: Any, groups: list[dict[str, Any]]) -> Any:
     said = {"fused", "foreach", "differentiable"} & {*factory.keywords, *(name for group in groups for name in group)}
     parameters = [parameter for group in groups for _, parameter in group["params"]]
     plain = all(p.is_floating_point() and not nn.parameter.is_lazy(p) and p.is_contiguous() for p in parameters)
+    if factory.func is torch.optim.SGD and "fused" in factory.keywords and any(map(is_sharded, parameters)):
+        return functools.partial(factory, fused=False)  # torch has no fused SGD for sharded parameters
     if factory.func in (torch.optim.Adam, torch.optim.AdamW) and plain and not said:
         return functools.partial(factory, fused=True)
     return factory

@@ -20,6 +20,7 @@ from ..config.spans import seconds, span
 from ..job.job import Job
 from ..job.loop import Batches
 from ..job.nested import size_of
+from ..job.recorder import is_scalar
 from ..store.checkpoints import Checkpoint
 from ..store.keys import load_clean
 from .assembly import place_helpers, wrap_parts
@@ -156,7 +157,11 @@ class Trainer(_Parts):
             return
         results = self.look()
         check_monitor(job, monitor, results, needed=self.needs_monitor)
-        numbers = {name: value for name, value in results.items() if isinstance(value, int | float)}
+        numbers = {
+            name: value if isinstance(value, int) else float(value)
+            for name, value in results.items()
+            if is_scalar(value)
+        }
         self.progress.update(validated=job.step, results=numbers)
         if regular and self.needs_monitor:
             self.optimization.advance("validation", results[str(monitor)])

@@ -13,6 +13,7 @@ from torch import nn
 
 from ..config.errors import ConfigError, suggest
 from ..job.job import Job
+from ..job.recorder import is_scalar
 from .losses import Losses
 from .stepping import takes_turns
 from .task import Task
@@ -46,7 +47,7 @@ def validate(
         for name, arguments in sets.items():
             found = job.evaluate(functools.partial(_val_step, job, task, losses, turns, model), **arguments)
             results |= {"/".join(filter(None, [prefix, name, key])): value for key, value in found.items()}
-    job.log({name: value for name, value in results.items() if isinstance(value, int | float)})
+    job.log({name: value for name, value in results.items() if is_scalar(value)})
     return results
 
 

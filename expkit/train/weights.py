@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['read_weights', 'load_weights', 'export_weights']
 
-# %% ../../nbs/train/09_weights.ipynb #bebf2595
+# %% ../../nbs/train/09_weights.ipynb #a47cb516
+import tempfile
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -23,6 +24,7 @@ from ..store.disk import RunError
 from ..store.folder import Folder
 from ..store.foreign import read_file, script_files, weights_in
 from ..store.keys import clean_state, load_clean, mismatches
+from ..store.publishing import write_state
 from .patterns import matches, part_of
 
 # %% ../../nbs/train/09_weights.ipynb #34bf4699
@@ -79,16 +81,32 @@ def load_weights(model: nn.Module, init: InitSettings, key: str = "train.init") 
     load_clean(part, fitting, strict=False)
     return len(fitting), report
 
-# %% ../../nbs/train/09_weights.ipynb #a1368c0b
+# %% ../../nbs/train/09_weights.ipynb #a44eb3dc
+_TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
+
+
 def export_weights(checkpoint: Checkpoint, path: Path, name: str | None = None) -> int:
-    """Write one of the checkpoint's models as safetensors, and return the number of tensors."""
+    """Write one of the checkpoint's models in the format that the name implies, and return the number of tensors."""
+    if path.suffix not in (".safetensors", *_TORCH_SUFFIXES):
+        raise RunError(
+            f"End the name {path.name} in .safetensors, or for `torch.load` in {', '.join(_TORCH_SUFFIXES)}."
+        )
     state = checkpoint.weights(name)
     if checkpoint.meta.get("skipped") and (skipped := checkpoint.meta["skipped"].get(checkpoint.model_name(name))):
         warnings.warn(f"The checkpoint leaves out {len(skipped)} frozen tensors, and so does the file.", stacklevel=2)
     tensors = {key: value.contiguous().clone() for key, value in state.items() if isinstance(value, torch.Tensor)}
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        safetensors.torch.save_file(tensors, path, metadata={"format": "pt", "step": str(checkpoint.step)})
+        with tempfile.TemporaryDirectory(prefix=".export-", dir=path.parent) as scratch:
+            staged = Path(scratch, path.name)
+            staged.touch()
+            mode = staged.stat().st_mode  # as the umask has it; safetensors makes a file for its owner alone
+            if path.suffix in _TORCH_SUFFIXES:
+                write_state(staged, tensors)
+            else:
+                safetensors.torch.save_file(tensors, staged, metadata={"format": "pt", "step": str(checkpoint.step)})
+            staged.chmod(mode)
+            staged.replace(path)
     except (OSError, safetensors.SafetensorError) as error:
         raise RunError(f"Cannot write {path}: {error}") from None
     return len(tensors)

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['Charts']
 
-# %% ../../nbs/views/10_chartboard.ipynb #0dbabc7c
+# %% ../../nbs/views/10_chartboard.ipynb #74f5a3a2
 import dataclasses
+import itertools
 import threading
 from collections.abc import Callable
 
@@ -26,6 +27,8 @@ class Charts:
         self.sources, self.on_pick, self.look, self.lock = sources, on_pick, Look(), threading.RLock()
         self.charts: dict[str, Chart] = {}
         self.picked: float | None = None
+        self.names: dict[str, list[str]] = {}
+        self.versions: list[tuple[int, int]] = []
         self.smoothing = ipywidgets.FloatSlider(0, max=0.99, step=0.01, description="Smooth", continuous_update=False)
         self.smoothing.style.description_width, self.smoothing.layout.width = "initial", "230px"
         self.log, self.by_time, self.all = (
@@ -67,20 +70,31 @@ class Charts:
             self.update()
         self.on_pick(step)
 
+    def _names_by_title(self) -> dict[str, list[str]]:
+        """Sorted out anew only when a source has other metrics than before."""
+        versions = [(source.entries, len(source.curves.points)) for source in self.sources]
+        if versions != self.versions:
+            self.versions = versions
+            groups = gather_groups(self.sources).items()
+            self.names = {title: [curve.name for curve in curves.values()] for title, curves in groups}
+        return self.names
+
     def update(self) -> None:
         """Draw what the sources hold."""
         with self.lock:
-            groups: dict[str, dict[str, Curve]] = gather_groups(self.sources)
-            titles = list(groups)[: self.MOST if self.all.value else self.FIRST]
+            titles = list(itertools.islice(self._names_by_title(), self.MOST if self.all.value else self.FIRST))
+            names = [name for title in titles for name in self.names[title]]
+            groups: dict[str, dict[str, Curve]] = gather_groups(self.sources, names)
+            titles = [title for title in titles if title in groups]
             gone = [self.charts.pop(title).widget for title in list(self.charts) if title not in titles]
             for title in titles:
                 if title not in self.charts:
                     self.charts[title] = Chart(self.look.log, self.pick, self.zoom)
                 self.charts[title].update(title, groups[title], self.look, self.picked)
             self.grid.children = [self.charts[title].widget for title in titles]
-            self.all.description = f"All {min(len(groups), self.MOST)} charts"
+            self.all.description = f"All {min(len(self.names), self.MOST)} charts"
             for widget, visible in {
-                self.all: len(groups) > self.FIRST,
+                self.all: len(self.names) > self.FIRST,
                 self.unzoom: self.look.window,
                 self.tools: groups,
             }.items():

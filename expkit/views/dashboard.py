@@ -16,7 +16,7 @@ from ..control.run import Run
 from ..store.folder import Folder
 from ..store.journal import Journal
 from ..store.logs import LogTail
-from ..store.media import list_media
+from ..store.media import MediaTail
 from ..store.status import HALTED, Status, read_status
 from . import panels
 from .chartboard import Charts
@@ -41,6 +41,8 @@ class Dashboard(LiveView):
         self.logs = LogTail(self.folder, back=20_000)
         self.lines: collections.deque[str] = collections.deque(maxlen=60)
         self.config: Tree = {}
+        self.edit_table = ""
+        self.media = MediaTail(self.folder)
         self.controls, self.gallery, self.tools = Controls(run, self._compare_with), Gallery(), Toolbox(run)
         self.charts, self.shelf = Charts([self.source], self.controls.pick), Shelf(run, self.controls.fork)
         self.head, self.facts, self.tail, self.forks = (
@@ -70,10 +72,13 @@ class Dashboard(LiveView):
         show(self.bar, end)
         if status != self.seen or status.state not in HALTED:
             self.source.update()
-            self.config = Journal(self.folder).config() if entries != self.source.entries else self.config
+            if entries != self.source.entries:
+                self.config = Journal(self.folder).config()
+                self.edit_table = panels.edit_table(self.source.edits)
             self.charts.update()
-            self.gallery.update(list_media(self.folder))
-            self.facts.value = panels.edit_table(self.source.edits) + panels.usage_table(status.usage)
+            if any(self.media.read()):
+                self.gallery.update(self.media.in_order())
+            self.facts.value = self.edit_table + panels.usage_table(status.usage)
             self.lines.extend(self.logs.read())
             self.tail.value = tag("div", "Log", "ek-heading") + panels.log_tail(list(self.lines))
         self.controls.update(status, self.config)

@@ -37,6 +37,7 @@ class Source:
         self.run, self.label, self.curves = run, label or run.name, Curves(Folder(run.dir))
         self.starts, self.offsets = np.zeros(1, int), np.zeros(1)
         self.edits: list[Edit] = []
+        self.edits_by_step: list[Edit] = []
         self.monitored: tuple[str | None, str] = (None, "min")
         self.entries = -1
         self.outlines: dict[tuple[str, bool], Outline] = {}
@@ -47,6 +48,7 @@ class Source:
             outline.valid = min(outline.valid, self.curves.untouched.get(name, outline.valid))
         if self.entries != len(journal.entries):
             self.entries, self.edits, self.monitored = len(journal.entries), journal.edits, monitored(journal.folder)
+            self.edits_by_step = sorted(self.edits, key=lambda edit: edit.step)
         if changed and self.curves.points and len(longest := max(self.curves.points.values(), key=len)):
             self.starts = np.unique([0, *(attempt["step"] for attempt in journal.attempts)])
             after = np.array([bisect.bisect_left(longest["step"], start) for start in self.starts])
@@ -79,8 +81,9 @@ class Curve:
 
 def gather_groups(sources: list[Source], names: list[str] | None = None) -> dict[str, dict[str, Curve]]:
     """By chart and by label. One run's metrics share charts. Several runs get a chart per metric."""
-    found = {name: None for source in sources for name, points in source.curves.points.items() if len(points)}
-    groups = chart_groups((name for name in found if not names or name in names), sources[0].monitored[0])
+    known = names or dict.fromkeys(name for source in sources for name in source.curves.points)
+    found = [name for name in known if any(len(source.curves.points.get(name, ())) for source in sources)]
+    groups = chart_groups(dict.fromkeys(found), sources[0].monitored[0])
     if len(sources) == 1:
         points = sources[0].curves.points
         return {
@@ -137,7 +140,9 @@ class Trace:
     def edit_marks(self) -> dict[float, str]:
         """By x, the keys that were edited there."""
         marks, points = dict[float, str](), self.curve.points
-        for edit in (edit for edit in self.curve.source.edits if 1 < edit.step <= points["step"][-1] + 1):
+        edits = self.curve.source.edits_by_step
+        end = bisect.bisect_right(edits, int(points["step"][-1]) + 1, key=lambda edit: edit.step)
+        for edit in (edit for edit in edits[max(end - 100, 0) : end] if edit.step > 1):
             at = min(bisect.bisect_left(points["step"], edit.step), len(points) - 1)
             x = float(self.curve.source.x(points[at : at + 1], True)[0]) if self.look.by_time else edit.step
             marks[x] = f"{marks.get(x, '')} {edit.key.rpartition('.')[2]}".strip()

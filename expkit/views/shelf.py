@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['NEW', 'kernel_models', 'load_weights', 'Shelf']
 
-# %% ../../nbs/views/12_shelf.ipynb #abdee01b
+# %% ../../nbs/views/12_shelf.ipynb #666faf22
+import heapq
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +15,9 @@ import ipywidgets
 
 from ..control.cleaning import delete_checkpoint
 from ..control.run import Run
-from ..store.checkpoints import Checkpoint, ranked
+from ..store.checkpoint_index import CheckpointIndex
+from ..store.checkpoints import Checkpoint
+from ..store.folder import Folder
 from ..store.foreign import ScriptFile
 from ..store.keys import clean_state, load_clean, mismatches
 from ..store.likeness import changed_classes
@@ -65,6 +68,7 @@ class Shelf:
     def __init__(self, run: Run, fork: Callable[[int], object]) -> None:
         self.run, self.fork, self.actions = run, fork, Actions()
         self.rows: dict[Checkpoint, Any] = {}
+        self.index = CheckpointIndex(Folder(run.dir))
         self.target = ipywidgets.Dropdown(options=[NEW], description="Load into", layout={"width": "230px"})
         self.head, self.box = ipywidgets.HTML(), styled(ipywidgets.VBox(), "ek-rows")
         title = ipywidgets.HTML(tag("div", "Checkpoints", "ek-heading"))
@@ -89,12 +93,11 @@ class Shelf:
         return row(ipywidgets.HTML(), *buttons)
 
     def update(self, monitor: str | None, mode: str) -> None:
-        checkpoints = self.run.checkpoints
-        best = ranked(checkpoints, monitor, mode)[:1]
-        shown = sorted(
-            {*checkpoints[-self.ROWS :], *best, *[c for c in checkpoints if c.pinned][-self.ROWS :]},
-            key=lambda c: -c.step,
-        )
+        self.index.refresh()
+        checkpoints = self.index.checkpoints or self.run.checkpoints  # a script's files are not in the index
+        best = self.index.best(monitor, mode, 1)
+        pinned = heapq.nlargest(self.ROWS, self.index.pinned, key=lambda c: c.step)
+        shown = sorted({*checkpoints[-self.ROWS :], *best, *pinned}, key=lambda c: -c.step)
         gone = [self.rows.pop(checkpoint) for checkpoint in list(self.rows) if checkpoint not in shown]
         for checkpoint in shown:
             self.rows[checkpoint] = self.rows.get(checkpoint) or self._make_row(checkpoint)

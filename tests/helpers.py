@@ -1,5 +1,7 @@
 """Waiting on conditions, comparing runs, and starting real programs."""
 
+import collections
+import dataclasses
 import os
 import shutil
 import subprocess
@@ -7,12 +9,13 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 import torch
 
 from expkit.store.folder import Folder
-from expkit.store.status import read_status
+from expkit.store.status import read_status, write_status
 
 REPO = Path(__file__).parents[1]
 EXPKIT = [sys.executable, "-m", "expkit"]
@@ -62,11 +65,13 @@ def assert_same(a, b, where="state"):
     """Bit-identical nested state."""
     if isinstance(a, torch.Tensor):
         assert torch.equal(a, b), f"{where} differs by {(a - b).abs().max()}"
+    elif isinstance(a, np.ndarray):
+        assert np.array_equal(a, b), where
     elif isinstance(a, dict):
         assert a.keys() == b.keys(), where
         for key in a:
             assert_same(a[key], b[key], f"{where}.{key}")
-    elif isinstance(a, list | tuple):
+    elif isinstance(a, list | tuple | collections.deque):
         assert len(a) == len(b), where
         for i, pair in enumerate(zip(a, b, strict=True)):
             assert_same(*pair, f"{where}.{i}")
@@ -86,6 +91,16 @@ def assert_same_run(run, reference):
     assert run.step == reference.step == run.last.step
     assert_same(run.last.load(), reference.last.load())
     pd.testing.assert_frame_equal(curves(run), curves(reference), check_exact=True)
+
+
+def train_again_from(run, step, *overrides):
+    """Resume a finished run from an earlier checkpoint, as if it had crashed after its last step."""
+    for checkpoint in run.checkpoints:
+        if checkpoint.step > step:
+            shutil.rmtree(checkpoint.path)
+    assert run.last.step == step
+    write_status(Folder(run.dir), dataclasses.replace(status_of(run), state="stopped"))
+    return run.resume(*overrides).wait()
 
 
 def plain_environment(**extra):

@@ -9,12 +9,14 @@ from pathlib import Path
 import jobs
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 from helpers import assert_same, assert_same_run, reach, status_of, until
 from jobs import config, plant
 from torch import nn
 
 import expkit as ek
+from expkit.train.weights import export_weights
 
 SCORES = [5, 3, 4, 1, 6, 2, 7, 8, 9, 9, 9, 9]
 
@@ -224,3 +226,54 @@ def test_checkpoint_that_was_being_replaced_comes_back():
     run.last.path.rename(run.last.path.with_name(f".replaced-{run.last.path.name}"))
     run.resume("steps=4").wait()
     assert [c.step for c in run.checkpoints] == [3, 4]
+
+
+def test_saves_on_request_and_periodic_ones_do_not_push_each_other_out():
+    for step in (7, 8):
+        jobs.plant(step, "await")
+    hold = jobs.plant(9, "hold")
+    run = ek.launch(jobs.config("run.checkpoint={every: 3, keep: 2, thin: 0}", "steps=20"), jobs.flat)
+    assert jobs.after(7, run.save).step == 7 and jobs.after(8, run.save).step == 8
+    assert [checkpoint.step for checkpoint in run.checkpoints] == [3, 6, 7, 8]
+    hold.unlink()
+    run.wait()
+    assert [checkpoint.step for checkpoint in run.checkpoints] == [7, 8, 18, 20]
+
+
+def test_numpy_state_is_stored_as_bytes_and_a_namedtuple_keeps_its_type():
+    def train(job):
+        Best = collections.namedtuple("Best", "loss step")
+        job.track(state=(state := {"table": np.zeros((1000, 250), np.float32).T, "best": Best(9.0, 0)}))
+        for step in job.steps(job.cfg.steps):
+            state["table"][step] = np.random.rand(1000)
+            state["best"] = state["best"]._replace(step=state["best"].step + 1)
+        return type(state["best"]) is Best, state["best"].step, int(state["table"].any(1).sum())
+
+    (run := ek.launch({"steps": 2}, train)).wait()
+    assert run.resume("steps=3").wait() == (True, 3, 3)
+    assert 1e6 < run.last.size < 1.02e6 and run.last.load()["state"]["best"].loss == 9
+
+
+def test_gradients_that_the_next_step_drops_are_not_stored():
+    def train(job):
+        model = job.wrap(torch.nn.Linear(1000, 250))
+        job.track(opt=(opt := torch.optim.SGD(model.parameters())))
+        for _ in job.steps(5):
+            opt.zero_grad()
+            model(torch.ones(1000)).sum().backward()
+            opt.step()
+
+    (run := ek.launch({}, train, nproc=2)).wait()
+    assert run.last.size < 1.05e6
+
+
+@pytest.mark.parametrize("name", ["weights.pth", "weights.safetensors"])
+def test_exported_weights_have_the_format_of_their_name_and_the_usual_mode(name):
+    (run := ek.launch(jobs.config("steps=1"), jobs.flat)).wait()
+    export_weights(run.last, Path(name))
+    load = torch.load if name.endswith(".pth") else safetensors.torch.load_file
+    assert_same(load(name), dict(run.last.weights()))
+    Path("other").touch()
+    assert Path(name).stat().st_mode == Path("other").stat().st_mode
+    with pytest.raises(ek.RunError, match=r"End the name weights\.onnx in"):
+        export_weights(run.last, Path("weights.onnx"))

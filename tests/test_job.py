@@ -1,6 +1,7 @@
 """What a function can count on inside its ranks."""
 
 import copy
+import functools
 import re
 import threading
 import time
@@ -277,3 +278,16 @@ def test_evaluation_goes_through_the_models_own_train_method():
         return during["merged"], model[0].merged, model[1].training
 
     assert ek.launch({}, train).wait() == (1, False, False)
+
+
+@pytest.mark.parametrize("pad", [None, -1])
+def test_collect_takes_ragged_tensors(pad):
+    rows = [torch.full((length,), length) for length in (1, 2, 3, 3, 5)]
+
+    def train(job):
+        collate = functools.partial(nn.utils.rnn.pad_sequence, batch_first=True, padding_value=-1)
+        return job.evaluate(lambda x: {"all": ek.Collect(x, pad=pad)}, rows, batch_size=4, collate_fn=collate)["all"]
+
+    found = ek.launch({}, train, nproc=2).wait()
+    assert [row[row >= 0].tolist() for row in found] == [row.tolist() for row in rows]
+    assert [len(row) for row in found] == ([2, 2, 3, 3, 5] if pad is None else [5] * 5)

@@ -5,13 +5,15 @@ import os
 import subprocess
 import sys
 import threading
+import time
+import types
 from pathlib import Path
 
 import jobs
 import psutil
 import pytest
 import torch
-from helpers import assert_same_run, lasting_pids, pids_of, plain_environment, reach
+from helpers import assert_same_run, lasting_pids, pids_of, plain_environment, reach, until
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import expkit as ek
@@ -211,3 +213,35 @@ def test_likely_slips_get_a_warning():
     with pytest.warns(UserWarning) as caught:
         ek.launch({"rnu": {"seed": 1}}, jobs.endless)
     assert f"{first.name} has the same config, and is still going" in str(caught[-1].message)
+
+
+def test_debug_run_leaves_torchs_settings_as_they_were():
+    def settings():
+        cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
+        flags = [cudnn.benchmark, cudnn.allow_tf32, matmul.allow_tf32, matmul.fp32_precision]
+        return [*flags, torch.get_float32_matmul_precision(), os.environ.get("CUBLAS_WORKSPACE_CONFIG")]
+
+    before = settings()
+    for changes in ({"tf32": True, "cudnn_benchmark": True}, {"tf32": False, "deterministic": True}):
+        assert ek.launch({"run": changes}, lambda job: settings(), debug=True).wait() != before == settings()
+
+
+def test_finished_debug_run_is_not_interrupted_however_slowly_it_winds_down(monkeypatch):
+    destroy = torch.distributed.destroy_process_group
+
+    def slowly():
+        until(lambda: ek.runs()[0].status == "finished")  # the supervisor has lost its patience
+        destroy()
+
+    monkeypatch.setattr(torch.distributed, "destroy_process_group", slowly)
+    assert ek.launch({}, lambda job: 1, debug=True).wait() == 1
+
+
+def test_duplicate_of_a_live_run_is_noticed_at_any_hour(monkeypatch):
+    times = iter(["20260101-200001", "20260101-205959"])
+    monkeypatch.setattr(
+        "expkit.store.folder.time", types.SimpleNamespace(time=time.time, strftime=lambda _: next(times))
+    )
+    ek.launch({}, jobs.endless)
+    with pytest.warns(UserWarning, match="endless-20260101-200001 has the same config"):
+        ek.launch({}, jobs.endless)

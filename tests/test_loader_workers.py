@@ -8,7 +8,7 @@ import jobs
 import numpy as np
 import pytest
 import torch
-from helpers import assert_same_run, is_alive, until
+from helpers import assert_same_run, is_alive, train_again_from, until
 from torch.utils.data import DataLoader, Subset
 
 import expkit as ek
@@ -121,3 +121,31 @@ def test_pass_that_is_left_early_leaves_no_batch_for_the_next():
         return firsts
 
     assert ek.launch({}, train).wait() == [[0, 1]] * 3
+
+
+@pytest.mark.parametrize("habit", ["caches a draw", "augments in place", "reads the environment"])
+def test_workers_that_would_carry_something_over_start_anew(habit):
+    class Samples(torch.utils.data.Dataset):
+        def __init__(self):
+            self.rows, self.drawn = np.zeros(8), {}
+
+        def __len__(self):
+            return 8
+
+        def __getitem__(self, index):
+            if habit == "augments in place":
+                self.rows[index] += np.random.rand()
+            draw = self.drawn.setdefault(index, np.random.rand()) if habit == "caches a draw" else 0
+            return self.rows[index] + draw + float(os.environ["SIZE"])
+
+    def train(job):
+        data = Samples()
+        for epoch in job.epochs(3):
+            os.environ["SIZE"] = str(epoch if habit == "reads the environment" else 0)
+            for values in job.batches(data, batch_size=4, num_workers=2):
+                job.log(value=values.sum())
+
+    (run := ek.launch({"run": {"checkpoint": {"every": 1, "keep": None}}}, train)).wait()
+    first = run.metrics()
+    train_again_from(run, 3)
+    assert run.metrics().equals(first) and not run.notes and first["value"].nunique() >= 3

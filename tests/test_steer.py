@@ -1,6 +1,7 @@
 """Pausing, validating and editing a live run of two ranks."""
 
 import contextlib
+import functools
 import math
 import os
 import signal
@@ -13,6 +14,9 @@ from helpers import assert_same, assert_same_run, curves, reach, status_of, unti
 from jobs import FIT, after, config, plant
 
 import expkit as ek
+from expkit.control.asking import await_reply
+from expkit.store.commands import send
+from expkit.store.folder import Folder
 
 RARELY = "run.checkpoint.every=null"
 
@@ -281,3 +285,35 @@ def test_usage_of_each_rank_is_reported():
     run = ek.launch({}, jobs.endless, nproc=2)
     usage = until(lambda: status_of(run).usage)
     assert len(usage) == 2 and all(rank["cpu"] > 0 and rank["memory"] > 1e7 for rank in usage)
+
+
+def test_command_that_the_run_does_not_know_is_answered():
+    reach(run := ek.launch({}, jobs.endless), 1)
+    folder = Folder(run.dir)
+    (folder.commands / "0-garbled.request").write_text('{"act')
+    for ticket in (send(folder, "dance"), send(folder, "set"), "0-garbled"):
+        assert "does not understand the command" in await_reply(folder, ticket, 60)["error"]
+    assert run.status == "running"
+
+
+@pytest.mark.parametrize("how", ["break", "end"])
+def test_requests_after_the_loop_are_all_answered(how):
+    def train(job):
+        for step in job.steps(3 if how == "end" else 9):
+            if step == 3 and how == "break":
+                break
+        Path(f"after{job.rank}").touch()
+        if job.rank == job.cfg.lingers:
+            until(Path("go").exists)
+
+    for lingers in (0, 1) if how == "end" else (0,):
+        run = ek.launch({"lr": 1, "lingers": lingers}, train, nproc=2)
+        until(lambda: Path("after0").exists() and Path("after1").exists())
+        assert [run.save(60).step for _ in range(3)] == [3, 3, 3]
+        for request in (run.pause, run.validate, functools.partial(run.set, "lr=2")):
+            with pytest.raises(ek.RunError, match="training loop has ended"):
+                request(timeout=60)
+        Path("go").touch()
+        run.wait()
+        for name in ("go", "after0", "after1"):
+            Path(name).unlink()

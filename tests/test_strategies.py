@@ -1,5 +1,6 @@
 """`zero` and `fsdp` train as DDP does, resume exactly, and keep their checkpoints sharded."""
 
+import contextlib
 import pickle
 from pathlib import Path
 
@@ -203,3 +204,30 @@ def test_unsupported_setting_is_refused_before_the_launch(word, configs):
     with pytest.raises(ek.ConfigError, match=word.split("=")[0]):
         ek.launch("digits.yaml", overrides=["run.strategy=fsdp", word])
     assert not ek.runs()
+
+
+@pytest.mark.parametrize("gather_bf16", [True, False])
+def test_fsdp_in_bf16_leaves_other_code_its_fp32_weights(gather_bf16):
+    class Masked(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table, self.head = torch.nn.Embedding(4, 4), torch.nn.Linear(4, 4)
+            self.token, self.mix = torch.nn.Parameter(torch.ones(4)), torch.nn.Parameter(torch.tensor([0.5]))
+
+        def forward(self, tokens, reaches_in):
+            x = self.table(tokens).clone()
+            x[tokens == 0] = self.token
+            x = torch.lerp(x, x.flip(0), self.mix)
+            with torch.autocast("cpu", enabled=not reaches_in):
+                return x @ self.head.weight.T + self.head(x)
+
+    def train(job):
+        model = job.wrap(Masked())
+        for step in job.steps(2):
+            with job.autocast():
+                model(torch.arange(4), reaches_in=step == 2).sum().backward()
+
+    run = ek.launch({"run": {"strategy": "fsdp", "precision": "bf16", "gather_bf16": gather_bf16}}, train, nproc=2)
+    with pytest.raises(ek.RunFailed, match=r"run\.gather_bf16=false") if gather_bf16 else contextlib.nullcontext():
+        run.wait()
+    assert run.step == (1 if gather_bf16 else 2)

@@ -87,6 +87,8 @@ def find_run(run: str | os.PathLike[str], *, exactly: bool) -> Run:
     named = [r for r in known if r.name == name] or alike
     if exactly and len(named) > 1:
         raise RunError(f"`{name}` could be {', '.join(str(r.dir) for r in named[-5:])}. Say which.")
+    if not named and Folder(name).journal.exists():
+        Folder(name).info()  # which names the file that is missing
     if not named:
         hint = suggest(name, [r.name for r in known])
         raise RunError(f"`{name}` is neither a run's folder nor the name of a run in {find_project().runs}.{hint}")

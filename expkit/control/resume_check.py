@@ -137,8 +137,8 @@ def _see_through(run: Run) -> str | None:
     return None
 
 
-def _middle(run: Run, steps: int) -> Checkpoint | None:
-    return next((c for c in run.checkpoints if c.resumable and _half(steps) <= c.step < run.step), None)
+def _checkpoint_from(run: Run, step: int) -> Checkpoint | None:
+    return next((c for c in run.checkpoints if c.resumable and step <= c.step < run.step), None)
 
 
 def _half(steps: int) -> int:
@@ -158,15 +158,18 @@ def _resume(run: Run, checkpoint: Checkpoint) -> str | None:
 
 def _examine(tree: Tree, fn: Callable[..., Any] | None, steps: int, scratch: Path) -> CheckReport:
     report = CheckReport()
+    middle = _half(steps)
     for attempt in range(2):
-        marks = {"until": steps, "save": [_half(steps)]}
+        marks = {"until": steps, "save": [middle]}
         folder = start_new(tree, fn, "check", scratch / str(attempt), check=True, retrace=marks)
         failure = _see_through(run := Run(folder.path))
-        status, checkpoint = read_status(folder), _middle(run, steps)
+        status, checkpoint = read_status(folder), _checkpoint_from(run, middle)
         if failure or checkpoint or status.unresumable or run.step < 2:
             break
         # The run is shorter than the check, or its first update is the check's last.
         steps = run.step if status.state == "finished" else 2 * run.step
+        middle = _half(steps) if status.state == "finished" else run.step
+        middle = min(middle, max(steps - status.stride, 1))
     whole = read_traces(folder, 0)
     report.steps, report.ranks = run.step, Journal(folder).attempts[0]["ranks"]
     if failure:

@@ -73,7 +73,7 @@ def meet_at_boundary(rank: Rank, wishes: set[str], *, together: bool) -> Meeting
     wishes, metrics = {wish for word in words for wish in word["wishes"]}, pooled([word["values"] for word in words])
     if len(words) < rank.world_size:
         for wish in sorted(wishes) if rank.index == min(present) else ():
-            rank.peers.board.post({"action": wish, "requested": True})
+            rank.peers.board.post({"action": wish})
         wishes = set()
     if rank.restored and rank.restored.step == rank.position.step:
         metrics = rank.restored.metrics | metrics
@@ -131,7 +131,7 @@ def _act(boundary: "Boundary", orders: list[dict[str, Any]], *, together: bool, 
         return
     last, saves = last or boundary.finishing, [order for order in orders if order["action"] == "save"]
     if last or (not boundary.sealed and (meeting.is_best or actions & {"save", "stop", "pause"})):
-        requested = "save" in meeting.wishes or any(order.get("requested") or "ticket" in order for order in saves)
+        requested = any(order.get("requested") or "ticket" in order for order in saves)
         boundary.save(meeting, saves, complete=last, requested=requested)
     elif saves:
         boundary.timetable.saved_time = rank.elapsed

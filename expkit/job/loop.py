@@ -28,7 +28,7 @@ from .settling import report_plan, settle
 from .summary_writers import SummaryCapture
 from .tracking import Tracker
 from .unwinding import error_is_fatal
-from .watching import Watcher
+from .watching import LOOP_ENDED, Watcher
 from .wrapping import Replica
 
 # %% ../../nbs/job/31_loop.ipynb #046e886b
@@ -303,7 +303,7 @@ class Loop:
         for order in orders:
             if order["action"] != "stop" and order["ticket"] not in self.answered:
                 self.answered.add(order["ticket"])
-                refusal = {} if order["action"] == "save" else {"error": "Its training loop has ended."}
+                refusal = {} if order["action"] == "save" else {"error": LOOP_ENDED}
                 answer(self.rank, [order], **refusal)
 
     def conclude(self) -> None:

@@ -45,7 +45,9 @@ def fill_enum(kind: Any, state: tuple[Any, ...]) -> None:
     for name, values in attributes.items():
         vars(kind[name]).update(values)
     for alias, value in aliases.items():
-        kind._member_map_[alias] = kind(value)
+        if alias not in kind._member_map_:
+            setattr(kind, alias, kind(value))
+            kind._member_map_[alias] = kind(value)
 
 # %% ../../nbs/job/47_pickling.ipynb #b4a9d13b
 _CACHED = type(functools.cache(print))
@@ -60,7 +62,8 @@ def _reduce_enum(kind: Any, reduced: tuple[Any, ...]) -> tuple[Any, ...]:
         for member in kind
     }
     aliases = {name: member.value for name, member in kind.__members__.items() if name not in attributes}
-    return make, arguments, (fill_class, class_state, attributes, aliases), None, None, fill_enum
+    namespace = {name: value for name, value in class_state[0].items() if name not in aliases}
+    return make, arguments, (fill_class, (namespace, *class_state[1:]), attributes, aliases), None, None, fill_enum
 
 
 def _reduce_named(thing: Any) -> tuple[Any, ...] | None:
@@ -70,7 +73,7 @@ def _reduce_named(thing: Any) -> tuple[Any, ...] | None:
     if isinstance(thing, typing.NewType):
         return typing.NewType, (thing.__name__, thing.__supertype__), {"__module__": thing.__module__}
     if isinstance(thing, typing.ParamSpec | typing.TypeVarTuple):
-        return type(thing), (thing.__name__,)
+        return type(thing), (thing.__name__,), {"__module__": thing.__module__}
     if not isinstance(thing, types.FunctionType):
         return None
     if thing.__code__ is _DISPATCHER:

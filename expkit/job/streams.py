@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader
 
-from .data_libraries import shards_by_file, state_omits_buffer
+from .data_libraries import load_stream_state, shards_by_file, state_omits_buffer
 from .feeds import Portion
 from .gathering import gather
 from .iteration_state import IterationState, Key
@@ -209,7 +209,7 @@ class StreamFeed:
         rank = self.rank
         if "stream" in state and self.keeper is not None:
             tell_epoch(self.source.data, rank.settings.seed, rank.position.epoch, old_order=self.source.old_order)
-            self.keeper.load_state_dict(state["stream"])
+            load_stream_state(self.keeper, state["stream"], in_epoch=rank.position.offset > 0)
             self.sharded = state["sharded"] if rank.saved["world_size"] > 1 else self.sharded
             self.exhausted = state.get("exhausted", False)
             self.restored = True

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from ..job.watching import NO_LOOP
+from ..job.watching import LOOP_ENDED, NO_LOOP
 from .keeper import Keeper
 from .planning import Plan
 
@@ -38,6 +38,14 @@ class Desk:
     def _refuse(self, request: Request, why: str) -> None:
         self.waiting = [pair for pair in self.waiting if pair[1] is not request]
         self.keeper.answer(request.get("ticket", "signal"), error=why)
+
+    def close(self) -> None:
+        """The loop has ended. Its last checkpoint serves every save."""
+        for ticket, request in list(self.keeper.unanswered.items()):
+            if request["action"] == "save":
+                self.keeper.answer(ticket, step=self.keeper.status.step)
+            elif request["action"] != "stop":
+                self._refuse(request, LOOP_ENDED)
 
     def turn_away(self, busy: int) -> None:
         """Before any loop has been seen. `busy` counts the moments at which the function has logged."""

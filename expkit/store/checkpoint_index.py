@@ -117,7 +117,7 @@ class CheckpointIndex:
     def expendable(self, rules: CheckpointSettings) -> list[Checkpoint]:
         """The checkpoints that no rule keeps."""
         with self.lock:
-            if rules.keep is None or len(self.checkpoints) <= rules.keep:
+            if rules.keep is None:
                 return []
             if rules != self.rules:
                 self.rules = rules

@@ -19,7 +19,7 @@ from torch.optim.optimizer import _global_optimizer_pre_hooks
 import expkit as ek
 from expkit.job import fetching, loop
 
-DUTIES = ("seeding", "logging", "control", "watching the optimizer")
+DUTIES = ("seeding", "logging", "control", "watching the optimizer", "checks")
 
 
 def nothing(*args: Any, **kwargs: Any) -> None:
@@ -33,6 +33,7 @@ def without(job: Any, duties: tuple[str, ...]) -> Iterator[None]:
         "logging": [mock.patch.object(job, "log", nothing)],
         "control": [mock.patch.object(job._loop.boundary, "cross", nothing)],
         "watching the optimizer": [mock.patch.dict(_global_optimizer_pre_hooks, clear=True)],
+        "checks": [mock.patch.object(job._loop.checks, name, nothing) for name in ("begin_step", "end_step")],
     }
     with contextlib.ExitStack() as stack:
         for patch in itertools.chain(*(patches[duty] for duty in duties)):
@@ -61,7 +62,7 @@ def by_turns(job: Any) -> dict[str, list[float]]:
             return timed(lambda: train(batches, 10)) / 10
 
     ways = {"hand": (theirs, DUTIES), "own": (ours, ())}
-    ways |= {f"own, without {duty}": (ours, (duty,)) for duty in DUTIES} | {"own, without all four": (ours, DUTIES)}
+    ways |= {f"own, without {duty}": (ours, (duty,)) for duty in DUTIES} | {"own, without all five": (ours, DUTIES)}
     found = interleaved({name: functools.partial(turn, *way) for name, way in ways.items()}, job.cfg.rounds)
     job.finish()
     for _ in ours:

@@ -2815,6 +2815,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                     'expkit.train.knobs.Knobs.turn': ('train/knobs.html#knobs.turn', 'expkit/train/knobs.py'),
                                     'expkit.train.knobs.live_keys': ('train/knobs.html#live_keys', 'expkit/train/knobs.py'),
                                     'expkit.train.knobs.note_misplaced': ('train/knobs.html#note_misplaced', 'expkit/train/knobs.py'),
+                                    'expkit.train.knobs.note_unused_batch_size': ( 'train/knobs.html#note_unused_batch_size',
+                                                                                   'expkit/train/knobs.py'),
                                     'expkit.train.knobs.read_settings': ('train/knobs.html#read_settings', 'expkit/train/knobs.py')},
             'expkit.train.losses': { 'expkit.train.losses.Losses': ('train/losses.html#losses', 'expkit/train/losses.py'),
                                      'expkit.train.losses.Losses.__call__': ('train/losses.html#losses.__call__', 'expkit/train/losses.py'),

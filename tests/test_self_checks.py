@@ -22,8 +22,8 @@ def setup(job):
 
 
 class PlainDecay:
-    def __init__(self, opt):
-        self.opt, self.base_lrs, self.count = opt, [group["lr"] for group in opt.param_groups], 0
+    def __init__(self, optimizer):
+        self.opt, self.base_lrs, self.count = optimizer, [group["lr"] for group in optimizer.param_groups], 0
 
     def step(self):
         self.count += 1
@@ -91,6 +91,24 @@ def test_rate_follows_an_edit_or_a_note_says_that_it_does_not(kind, handler, fol
     else:
         [note] = run.notes
         assert "`lr` was changed from 0.01 to 0.005, but the learning rate has not followed" in note
+
+
+def test_edit_of_fits_rate_reaches_a_scheduler_that_is_a_plain_object():
+    plant(2, "await")
+    optim = {"lr": 0.01, "scheduler": {"_target_": f"{__name__}.PlainDecay"}}
+    run = ek.launch({"optim": optim, "data": {"batch_size": 12}, "train": {"steps": 6}}, jobs.fitted)
+    after(2, lambda: run.set("optim.lr=0.005"))
+    run.wait()
+    assert not run.notes and run.metrics()["train/lr"][6] == pytest.approx(0.005 * 0.99**5)
+
+
+def test_batch_size_beside_ready_batches_is_named():
+    def train(job):
+        batches = iter([(DATA[:4], torch.zeros(4).long())] * 2)
+        ek.fit(job, model=torch.nn.Linear(2, 2), train_data=batches)
+
+    (run := ek.launch({"data": {"batch_size": 8}, "train": {"steps": 2}}, train)).wait()
+    assert run.notes[0].endswith("makes its own batches. The global batch is 4, and not 8.")
 
 
 def poisoned(job):

@@ -25,7 +25,9 @@ class CheckpointSettings:
         "Save every so many steps, epochs or minutes; null turns these periodic saves off.",
         units=("steps", "seconds", "epochs"),
     )
-    keep: int | None = setting(3, "How many of the latest checkpoints stay; null keeps all.", least=1)
+    keep: int | None = setting(
+        3, "How many of the latest stay, and above 1 as many that `save` asked for; null keeps all.", least=1
+    )
     keep_every: int | str | None = setting(
         "6h", "Also keep one for good per so many steps, or so much training time.", units=("steps", "seconds")
     )

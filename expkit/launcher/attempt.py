@@ -289,9 +289,9 @@ class Attempt:
     def serve(self) -> None:
         for request in self.inbox.take():
             self.desk.take(request)
-        first = self.heard.done.get(0)
+        first = next(iter(self.heard.done.values()), None)
         if self.settled and first and first["outcome"] == "finished" and time.monotonic() - first["time"] > 1:
-            self.desk.close()  # rank 0, which takes the requests, has returned while others are still at work
+            self.desk.close()  # a request takes all ranks, and one has returned while others are still at work
         elif self.settled:
             self.desk.serve(edits=self.confirmed)
         elif self.heard.counts["up"] and not self.plan.checkpoint:

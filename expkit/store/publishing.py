@@ -120,8 +120,9 @@ def expendable(checkpoints: list[Checkpoint], rules: CheckpointSettings) -> list
         return []
     regular = checkpoints if rules.weights_only else [c for c in checkpoints if c.resumable]
     kept = checkpoints[-1:] + _last_sound(regular) + periodic(regular, rules)
-    kept += [c for c in regular if c.meta.get("requested")][-rules.keep :]
-    kept += [c for c in regular if not c.meta.get("requested")][-rules.keep :]
+    requested = {c.step for c in regular if c.meta.get("requested") and rules.keep > 1}  # 1 means the latest alone
+    kept += [c for c in regular if c.step in requested][-rules.keep :]
+    kept += [c for c in regular if c.step not in requested][-rules.keep :]
     kept += ranked(checkpoints, rules.monitor, rules.mode)[: rules.keep_best]
     kept_steps = {c.step for c in kept}
     rest = [c for c in checkpoints if c.step not in kept_steps and not c.pinned]

@@ -17,7 +17,7 @@ from ..job.job import Job
 from .assembly import initialise, make_model
 from .callbacks import Callback
 from .data import gather_data
-from .knobs import Knobs, note_misplaced, read_settings
+from .knobs import Knobs, note_misplaced, note_unused_batch_size, read_settings
 from .task import Task
 from .trainer import Trainer
 
@@ -32,6 +32,7 @@ def _loop(job: Job, trainer: Trainer) -> None:
             trainer.step(batches)
             if job.step == 1:
                 note_misplaced(job, trainer)
+                note_unused_batch_size(job, trainer, batches[0])
             if trainer.train.val_every and job.due(trainer.train.val_every):
                 trainer.validate()
             trainer.speed.waiting()

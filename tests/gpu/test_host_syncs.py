@@ -54,6 +54,13 @@ def test_syncs_with_other_settings(settings, per_step, gpus):
     assert len(found["syncs"]) == 10 * per_step
 
 
+@pytest.mark.parametrize(("strategy", "per_step"), [("zero", 0), ("fsdp", 1)])
+def test_fused_sgd_on_sharded_state(strategy, per_step, gpus):
+    sgd = ["+optim._target_=torch.optim.SGD", "+optim.momentum=0.9", "+optim.fused=true"]
+    cfg = fit_config(*sgd, f"run.strategy={strategy}", *gpus.ranks(2, may_share=False))
+    assert [len(found["syncs"]) for found in ek.launch(cfg, measured).wait()] == [10 * per_step] * 2
+
+
 def test_several_optimizers_and_losses_and_data_on_the_gpu():
     class Turns(ek.Task):
         def train_step(self, model, batch, optimizer):

@@ -38,7 +38,7 @@ def test_resume_peaks_no_higher_than_the_first_run(strategy, ranks, most, more, 
     assert all(steps[-1] <= min(most, steps[2] + 0.01) for steps in first)  # and it does not grow from step to step
     for steps in (8, 10):  # from mid-epoch, and from an epoch's end
         again = run.resume(f"train.steps={steps}").wait()
-        assert all(resumed[-1] <= fresh[-1] + 0.01 for resumed, fresh in zip(again, first, strict=True))
+        assert all(resumed[-1] <= fresh[-1] + 0.01 for resumed, fresh in zip(again, first, strict=True)), (again, first)
 
 
 def test_large_tracked_tensors_are_restored_in_place_and_aliases_are_not():

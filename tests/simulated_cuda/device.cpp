@@ -287,8 +287,12 @@ void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 
 // ---- Collectives: gloo's, with NCCL's way of timing out -----------------------------------------------------------
 
+// These do not keep the memory alive. gloo's thread lets go of a tensor late, which would make the peak depend on timing.
 IValue all_on_host(const IValue& value) {
-  if (value.isTensor()) return on_host(value.toTensor());
+  if (value.isTensor() && value.toTensor().is_cuda()) {
+    const Tensor& tensor = value.toTensor();
+    return from_blob(tensor.data_ptr(), tensor.sizes(), tensor.strides(), tensor.options().device(kCPU));
+  }
   if (!value.isList()) return value;
   auto list = value.toList().copy();
   for (size_t i = 0; i < list.size(); i++) list.set(i, all_on_host(list.get(i)));
@@ -296,6 +300,7 @@ IValue all_on_host(const IValue& value) {
 }
 
 void run_collective(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const torch::jit::Stack arguments = *stack;  // which do, until the work is done
   for (size_t i = stack->size() - op.schema().arguments().size(); i < stack->size(); i++) {
     (*stack)[i] = all_on_host((*stack)[i]);
   }

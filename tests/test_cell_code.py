@@ -83,6 +83,13 @@ def scope(): yield 3
 
 class Oops(Exception): pass
 
+class Registered:
+    def __init_subclass__(cls, *, name): cls.name = name
+class Entry(Registered, name="entry"): pass
+
+@torch.compile(backend="eager")
+def compiled(x): return x + 1
+
 def everything(index):
     with scope() as three:
         return [
@@ -90,6 +97,7 @@ def everything(index):
             Size.SMALL, Mode.READ | Mode.WRITE, dataclasses.replace(Options(1), width=2), Row(token=TokenId(4)),
             dataclasses.fields(Options)[0].default is dataclasses.MISSING, Box[int].of(5).twice, Box.constant(),
             fibonacci(30), describe(1), describe(""), decorated(1), three, Named.__name__, Ts.__name__,
+            Entry.name,
         ]
 
 class Samples(torch.utils.data.Dataset):
@@ -107,7 +115,7 @@ def keep(samples): return samples
 def train(job):
     expected = [everything(0), everything(1)]
     assert repr(expected) == job.cfg.expected and pickle.loads(pickle.dumps(expected)) == expected
-    assert job.gather(expected) == [expected] * 2
+    assert compiled(torch.ones(1)) == 2 and job.gather(expected) == [expected] * 2
     assert multiprocessing.parent_process() is None and multiprocessing.current_process().name == "MainProcess"
     options = {"collate_fn": keep, "num_workers": 1, "multiprocessing_context": job.cfg.context}
     if job.rank == 0:

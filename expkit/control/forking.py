@@ -25,6 +25,7 @@ from ..store.folder import Folder
 from ..store.history import copy_checkpoint, inherit
 from ..store.journal import Journal, edits_in, record, requested
 from ..store.logs import SUPERVISOR, write_log
+from ..store.metrics import damaged_curves
 from ..store.space import delete_run
 from ..store.status import LIVE, Status, read_status, write_status
 from ..store.waiting import until
@@ -118,7 +119,7 @@ def fork(
         change = requested(own, step + 1, revision.tree) | revision.use | revision.keep_code(own)
         record(folder, {"step": step + 1, "fork": True, **change})
         plan, ticket = plan_next(folder, place=site.place), new_ticket()
-        plan.notes = revision.notes
+        plan.notes = revision.notes + damaged_curves(parent)
         if start < step:
             write_log(folder, SUPERVISOR, [("INFO", describe_cost(parent, step, start))])
         if revision.changes and start == step > 0:

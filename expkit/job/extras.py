@@ -26,8 +26,7 @@ class Extras:
         self.switches: Switches = {}
         self.buffers = OwnBuffers(self.tracker)
         self.skips = SkipCount(self.tracker.rank)
-        self.built_sizes: dict[str, list[int]] = {}  # of each optimizer's groups, before the loop
-        self.head_sizes: dict[str, list[int]] = {}  # the same, before this epoch's head
+        self.head_sizes: dict[str, list[int]] = {}  # of each optimizer's groups, before this epoch's head
 
     def __call__(self) -> dict[str, Any]:
         switches = read_switches(self.tracker.of_kind("module")).items()
@@ -48,7 +47,7 @@ class Extras:
     def _grown(self) -> dict[str, Any]:
         grown = {}
         for name, sizes in self._sizes().items():
-            if sizes != self.built_sizes.get(name, sizes):
+            if sizes != self.tracker.built_sizes[name]:
                 known = self.tracker.parameter_names()
                 names = [list(map(known.get, group["params"])) for group in self.tracker.things[name].param_groups]
                 grown[name] = {"names": names, "head": self.head_sizes.get(name, sizes)}
@@ -57,7 +56,6 @@ class Extras:
     def enter_loop(self) -> None:
         at_edge = not self.tracker.rank.position.offset
         self.switches = read_switches(self.tracker.of_kind("module"))
-        self.built_sizes = self._sizes()
         self.tracker.undo_overwrites()
         self.buffers.begin()
         self.tracker.regrow(whole=at_edge)

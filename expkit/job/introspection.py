@@ -9,6 +9,7 @@ __all__ = ['GENERATORS', 'SEEDED', 'is_library', 'names_in', 'read_by', 'functio
 # %% ../../nbs/job/48_introspection.ipynb #b49b1cb8
 import contextlib
 import functools
+import gc
 import random
 import sys
 import sysconfig
@@ -46,27 +47,28 @@ def read_by(function: types.FunctionType) -> dict[str, Any]:
             found[name] = cell.cell_contents
     queue = list(found.items())
     for path, module in queue:  # the list grows, for `package.module.NAME`
-        if isinstance(module, types.ModuleType) and not is_library(module.__name__) and len(queue) < 1000:
+        if issubclass(type(module), types.ModuleType) and not is_library(module.__name__) and len(queue) < 1000:
             queue += [(f"{path}.{name}", vars(module)[name]) for name in names if name in vars(module)]
     return dict(queue)
 
 
 def functions_of(thing: Any, *, skip: tuple[str, ...] = ()) -> list[types.FunctionType]:
     """The user's functions that may run when `thing` is used: its methods, those that it holds, and their helpers."""
-    found = []
+    found: list[Any] = []
     seen: set[int] = set()
-    queue = [thing, type(thing), *getattr(thing, "__dict__", {}).values()]
+    queue: list[Any] = [thing, type(thing), *getattr(thing, "__dict__", {}).values()]
     for item in queue:  # the list grows
         if id(item) in seen or len(seen) > 2000:
             continue
         seen.add(id(item))
-        if isinstance(item, functools.partial):
+        kind: type = type(item)  # `isinstance` would ask a proxy, which may be dead
+        if issubclass(kind, functools.partial):
             queue.append(item.func)
-        elif isinstance(item, types.MethodType | staticmethod | classmethod):
+        elif issubclass(kind, types.MethodType | staticmethod | classmethod):
             queue.append(item.__func__)
-        elif isinstance(item, type) and not is_library(item.__module__):
+        elif issubclass(kind, type) and not is_library(item.__module__):
             queue += [*item.__bases__, *(value for name, value in vars(item).items() if name not in skip)]
-        elif isinstance(item, types.FunctionType) and not is_library(item.__module__):
+        elif issubclass(kind, types.FunctionType) and not is_library(item.__module__):
             found.append(item)
             queue += [value for value in read_by(item).values() if callable(value)]
     return found
@@ -111,6 +113,10 @@ def members(thing: Any) -> Iterator[tuple[str, Any]]:
         yield from ((f"[{index}]", item) for index, item in enumerate(thing[:16]))
     elif issubclass(type(thing), dict):
         yield from ((f"[{key!r}]", item) for (key, item), _ in zip(dict.items(thing), range(64), strict=False))
+    elif type(thing) is types.GeneratorType and thing.gi_frame:  # such as one that cycles over a loader
+        yield from (("", item) for item in gc.get_referents(thing) if hasattr(type(item), "__next__"))
+    elif type(thing).__module__ == "itertools" or type(thing) in (zip, enumerate, map):
+        yield from (("", item) for item in gc.get_referents(thing) if type(item) is not list)
     elif not issubclass(type(thing), type | types.ModuleType | types.FunctionType | torch.Tensor):
         with contextlib.suppress(AttributeError):
             yield from [(f".{name}", value) for name, value in object.__getattribute__(thing, "__dict__").items()]

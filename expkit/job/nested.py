@@ -10,6 +10,7 @@ import contextlib
 import copy
 import dataclasses
 import hashlib
+import itertools
 from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any
 
@@ -75,38 +76,62 @@ def fingerprint(batch: Any, depth: int = 3) -> str:
             digest.update(fingerprint([getattr(part, name, None) for name in names], depth - 1).encode())
     return digest.hexdigest()
 
-# %% ../../nbs/job/01_nested.ipynb #f4f682d5
-def quick_digest(batch: Any, depth: int = 3) -> int:
-    """A 32-bit `fingerprint` that takes microseconds: a few thousand values of each tensor, and none from a GPU."""
-    digest = 0
-    for part in batch if type(batch) is list and batch and type(batch[0]) is torch.Tensor else parts(batch):
-        if isinstance(part, torch.Tensor):
-            if not part.is_cpu or part.layout != torch.strided or part.is_nested:
-                continue
-            try:
-                part = part.numpy()
-            except (TypeError, RuntimeError):  # bf16, or it requires a gradient
-                part = part.detach().float().numpy()
-        if isinstance(part, np.ndarray | np.generic) and not part.dtype.hasobject:
-            values = part if part.size <= 4096 else np.asarray(part).flat[:: part.size // 4096 | 1]
-            digest = google_crc32c.extend(digest, values.tobytes())
-        elif isinstance(part, bytes):
-            digest = google_crc32c.extend(digest, part[:: len(part) // 4096 | 1])
-        elif isinstance(part, str | int | float):
-            digest = google_crc32c.extend(digest, repr(part).encode(errors="replace"))
-        elif hasattr(part, "__array_interface__") and not isinstance(part, np.ndarray):  # such as a PIL image
-            digest = google_crc32c.extend(digest, quick_digest(np.asarray(part), 0).to_bytes(4))
-        elif depth and not callable(part):
-            inner = list(parts(part)) if isinstance(part, Mapping | list | tuple) else getattr(part, "__dict__", {})
-            digest = google_crc32c.extend(digest, quick_digest(inner, depth - 1).to_bytes(4))
+# %% ../../nbs/job/01_nested.ipynb #bce486ae
+_SCALARS = (int, float, str, bool)
+
+
+def _sampled_bytes(part: Any) -> bytes:
+    """Those of up to a few thousand values of a tensor or an array."""
+    if isinstance(part, torch.Tensor):
+        if not part.is_cpu or part.layout != torch.strided or part.is_nested:
+            return b""
+        part = part.detach().float().numpy() if part.requires_grad or part.dtype == torch.bfloat16 else part.numpy()
+    array = np.asarray(part)
+    if array.dtype.hasobject:
+        return b""
+    return (array if array.size <= 4096 else array.flat[:: array.size // 4096 | 1]).tobytes()
+
+
+def _extend_digest(digest: int, part: Any, depth: int) -> int:
+    if isinstance(part, torch.Tensor) or hasattr(type(part), "__array_interface__"):  # also a PIL image
+        return int(google_crc32c.extend(digest, _sampled_bytes(part)))
+    if isinstance(part, bytes):
+        return int(google_crc32c.extend(digest, part[:: len(part) // 4096 | 1]))
+    if isinstance(part, list | tuple) and len(part) > 32 and type(part[0]) in _SCALARS:
+        part = [item for item in part[:: len(part) // 128 | 1] if type(item) in _SCALARS]
+        return int(google_crc32c.extend(digest, repr(part).encode(errors="replace")))
+    if isinstance(part, _SCALARS):
+        return int(google_crc32c.extend(digest, repr(part).encode(errors="replace")))
+    if not depth or callable(part):
+        return digest
+    if isinstance(part, list | tuple):
+        inner = part[:: len(part) // 64 + 1]
+    elif isinstance(part, Mapping):
+        inner = list(itertools.islice(part.values(), 64))
+    else:
+        names = [*getattr(part, "__dict__", ()), *getattr(type(part), "__slots__", ())]
+        inner = [getattr(part, name, None) for name in names[:64]]
+    for item in inner:
+        digest = _extend_digest(digest, item, depth - 1)
     return digest
 
 
-def pick_rows(batch: Any, rows: slice | int, size: int) -> Any:
-    """Some samples of a batch of `size`, as the default collate function made it. Any other raises `ValueError`."""
+def quick_digest(batch: Any) -> int:
+    """A 32-bit `fingerprint` that takes microseconds. It samples long lists and tensors, and skips those on a GPU."""
+    try:
+        return _extend_digest(0, batch, 5)
+    except Exception:  # an exotic object, which must not end the run
+        return 0
+
+
+def pick_rows(batch: Any, rows: slice | int, size: int | None) -> Any:
+    """Some samples of a batch, of `size` if that is given, as the default collate function made it.
+
+    Any other batch raises `ValueError`.
+    """
     is_text = isinstance(batch, list | tuple) and all(isinstance(item, str | bytes) for item in batch)
     if isinstance(batch, torch.Tensor | np.ndarray) or is_text:
-        if getattr(batch, "ndim", 1) and len(batch) == size:
+        if getattr(batch, "ndim", 1) and size in (None, len(batch)):
             return batch[rows]
     elif type(batch) is dict:
         return {name: pick_rows(value, rows, size) for name, value in batch.items()}

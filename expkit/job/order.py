@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['ENDLESS', 'permutation', 'share', 'Epoch', 'tell_epoch', 'listed', 'LazyIndices', 'length_of', 'epoch_items']
 
-# %% ../../nbs/job/08_order.ipynb #00cf4a4e
+# %% ../../nbs/job/08_order.ipynb #493642be
 import contextlib
+import inspect
 import itertools
 import re
 import sys
@@ -81,10 +82,22 @@ def tell_epoch(thing: Any, seed: int, epoch: int, *, old_order: bool = False) ->
         return _tell_epoch_as_of_old(thing, seed, epoch)
     seed_webdataset(thing, seed, epoch)
     for path, layer in reversed(layers(thing).items()):
-        if callable(getattr(layer, "set_epoch", None)):
-            layer.set_epoch(epoch)
         if _USUAL_PATH.fullmatch(path):
+            if callable(getattr(layer, "set_epoch", None)):
+                layer.set_epoch(epoch)
             _seed_generator(layer, seed, epoch)
+        elif _takes_epoch(layer):
+            layer.set_epoch(epoch)
+
+
+def _takes_epoch(layer: Any) -> bool:
+    """A transform deep inside may have a `set_epoch` that wants more, and gets it from its owner."""
+    try:
+        inspect.getattr_static(layer, "set_epoch")  # which asks no `__getattr__`
+        inspect.signature(layer.set_epoch).bind(0)
+    except (AttributeError, TypeError, ValueError):
+        return False
+    return True
 
 
 def _seed_generator(thing: Any, seed: int, epoch: int) -> None:
@@ -152,7 +165,7 @@ def length_of(sampler: Any) -> int | None:
     """None if it has none, as a `BatchSampler` around an endless sampler does not."""
     try:
         return len(sampler)
-    except (TypeError, NotImplementedError, OverflowError):
+    except Exception:
         return None
 
 

@@ -15,7 +15,12 @@ from .tensor_checksums import Checksums, checksums, read
 from .tracking import Tracker
 from ..store.shards import is_sharded
 
-# %% ../../nbs/job/61_own_buffers.ipynb #7841302d
+# %% ../../nbs/job/61_own_buffers.ipynb #398ac1c4
+def _numbers(layer: nn.Module) -> dict[str, Any]:
+    plain = {name: value for name, value in vars(layer).items() if type(value) in (bool, int, float)}
+    return {name: value for name, value in plain.items() if name != "training"}
+
+
 class OwnBuffers:
     """Buffers are known by a name such as `model.norm.running_mean`."""
 
@@ -23,6 +28,7 @@ class OwnBuffers:
         self.tracker = tracker
         self.first: Checksums = {}  # as the loop found those that are saved only once they change
         self.restored: set[str] = set()
+        self.first_numbers: dict[nn.Module, dict[str, Any]] = {}
 
     def _slots(self) -> dict[str, tuple[nn.Module, str]]:
         modules = self.tracker.of_kind("module").items()
@@ -45,12 +51,22 @@ class OwnBuffers:
 
     def begin(self) -> None:
         self.first = checksums(self._candidates()[1])
+        layers = (layer for layer, _ in self._slots().values() if layer._non_persistent_buffers_set)
+        self.first_numbers = {layer: _numbers(layer) for layer in layers}
 
     def state_dict(self) -> dict[str, Any]:
         always, if_changed = self._candidates()
         first, now = read(self.first), read(checksums(if_changed))
         changed = [name for name in if_changed if name in self.restored or first.get(name) != now[name]]
-        return always | {name: if_changed[name] for name in changed}
+        state = always | {name: if_changed[name] for name in changed}
+        slots = self._slots()
+        for name in changed:
+            layer = slots[name][0]
+            before = self.first_numbers.get(layer, _numbers(layer))
+            state[f"{name}/numbers"] = {
+                key: value for key, value in _numbers(layer).items() if before.get(key) != value
+            }
+        return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         rank, slots = self.tracker.rank, self._slots()
@@ -61,6 +77,7 @@ class OwnBuffers:
             if not same_ranks and key not in layer._non_persistent_buffers_set:
                 continue
             self.restored.add(name)
+            vars(layer).update(state.get(f"{name}/numbers", {}))
             if own is not None and (own.shape, own.dtype) == (saved.shape, saved.dtype):
                 own.data.copy_(saved)
             elif key in layer._non_persistent_buffers_set:

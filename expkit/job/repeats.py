@@ -15,10 +15,11 @@ from .nested import pick_rows, quick_digest, size_of
 # %% ../../nbs/job/53_repeats.ipynb #72cad453
 def sample_digests(batch: Any) -> list[int]:
     """One per sample, or one for the whole of a batch that cannot be split."""
-    size = size_of(batch)
     try:
+        pick_rows(batch, 0, None)  # fails early, where counting the samples would go through all of them
+        size = size_of(batch)
         return [quick_digest(pick_rows(batch, row, size)) for row in range(size)]
-    except ValueError:
+    except (ValueError, IndexError, RuntimeError):
         return [quick_digest(batch)]
 
 
@@ -30,13 +31,15 @@ class SampleLog:
     def __init__(self) -> None:
         self.items: list[int] = []
         self.samples: list[int] = []
+        self.batches = 0
 
     @property
     def full(self) -> bool:
-        return len(self.samples) >= self.MOST
+        return len(self.samples) >= self.MOST or self.batches >= self.MOST // 8
 
     def add(self, item: Any, *, is_batch: bool) -> None:
         self.items.append(quick_digest(item))
+        self.batches += is_batch
         self.samples += sample_digests(item) if is_batch else self.items[-1:]
 
     def watch(self, items: Iterable[Any], *, are_batches: bool) -> Iterator[Any]:

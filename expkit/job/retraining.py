@@ -132,7 +132,7 @@ class Retraining:
         self.old_values = {}
         batch = "on the same batch, and the model differed" if step in self.same_batches else "and the model differed"
         self.rank.note(
-            f"Step {step} was trained again {batch}: `{name}` was {old:.9g} and is now {new:.9g}. Look for state that "
+            f"Step {step} was trained again {batch}: `{name}` was {old!r} and is now {new!r}. Look for state that "
             "is not tracked, such as a counter, a generator or a batch that was fetched ahead. `ek.check` can name it.",
             topic="retraining",
             order=step + 0.5,

@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['Stream', 'open_stream']
 
-# %% ../../nbs/job/55_stream_opening.ipynb #ac570cfd
+# %% ../../nbs/job/55_stream_opening.ipynb #6fd91790
 import functools
 import itertools
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -15,12 +16,14 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from .data_libraries import declares_shards, draws_with_replacement, splits_over_workers
 from .fetching import as_is, start_worker
+from .introspection import is_own_generator, mentioned_by
 from .iteration_state import IterationState
-from .nested import fingerprint
+from .nested import fingerprint, quick_digest
 from .pickling import ByValue
 from .rank import Rank
 from .repeats import SampleLog, ranks_overlap, workers_repeat
 from .sources import Source
+from .variables import explore
 from .wrappers import layers
 
 # %% ../../nbs/job/55_stream_opening.ipynb #e18bd408
@@ -54,6 +57,10 @@ def _loaders_in(data: Any) -> list[DataLoader[Any]]:
     return [layer for layer in layers(data).values() if isinstance(layer, DataLoader) and layer.num_workers]
 
 
+def _first_generator(data: Any) -> str | None:
+    return next((path for path, thing in explore({"data": data}, depth=3) if is_own_generator(thing)), None)
+
+
 class Stream:
     """One pass. `sharded` is whether `items` are this rank's own. If that is not known, the first `count` tell."""
 
@@ -71,7 +78,8 @@ class Stream:
             sharded = True
         self.log = SampleLog()
         self.items = self._open()
-        self.sharded = self.begins_differently(count) if sharded is None and rank.world_size > 1 else bool(sharded)
+        self.by_guess = sharded is None and rank.world_size > 1 and self.begins_differently(count)
+        self.sharded = bool(sharded) or self.by_guess
 
     def _open(self) -> Iterator[Any]:
         for loader in [] if self.source.old_order else _loaders_in(self.data):
@@ -83,6 +91,15 @@ class Stream:
         first = list(itertools.islice(self.items, count))
         self.items = itertools.chain(first, self.items)
         return len(set(self.rank.peers.meet("opened a stream", fingerprint(first)))) > 1
+
+    def _only_generators_differ(self, settings: Any) -> str | None:
+        """A generator that it holds, if all else about it is the same on all ranks."""
+        return _first_generator(self.source.data) if len(set(settings)) == 1 else None
+
+    def _knows_its_rank(self) -> bool:
+        parts = layers(self.source.data).values()
+        names = {name for part in parts for name in (*mentioned_by(part), *getattr(part, "__dict__", ()))}
+        return any(re.search("rank|shard|world", name, re.I) for name in names)
 
     def reopen(self) -> None:
         self.items = self._open()
@@ -96,9 +113,10 @@ class Stream:
         rank, name = self.rank, type(self.source.data).__name__
         workers = max((loader.num_workers for loader in _loaders_in(self.data)), default=0)
         repeats = workers > 1 and workers_repeat(self.log, workers, ended=ended)
-        samples, repeating, full = zip(
-            *rank.peers.meet("read a stream", [self.log.samples, repeats, self.log.full]), strict=True
-        )
+        attributes = [v for part in layers(self.source.data).values() for v in getattr(part, "__dict__", {}).values()]
+        plain = [value for value in attributes if not is_own_generator(value)]
+        word = [self.log.samples, repeats, self.log.full, quick_digest(plain)]
+        samples, repeating, full, settings = zip(*rank.peers.meet("read a stream", word), strict=True)
         problem = None
         if draws_with_replacement(self.data):
             return False
@@ -113,6 +131,11 @@ class Stream:
             problem = (
                 f"The {name} begins alike on all ranks, so it is dealt out to them, but later it differs, so samples "
                 "are lost. If each rank has its own part, pass `sharded=True`."
+            )
+        elif path := self.by_guess and not self._knows_its_rank() and self._only_generators_differ(settings):
+            problem = (
+                f"The {name} begins differently on each rank, so it counts as sharded, but that may only come from its "
+                f"generator `{path}`. Pass `sharded=True` if each rank has its own part, or else seed it alike on all."
             )
         if problem:
             rank.note(problem, topic="repeats")

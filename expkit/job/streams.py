@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['StreamFeed']
 
-# %% ../../nbs/job/12_streams.ipynb #ee61465b
+# %% ../../nbs/job/12_streams.ipynb #4303bdae
 import itertools
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -86,8 +87,9 @@ class StreamFeed:
         self.stream: Stream | None = None
         self.restored = False  # through the keeper
         self.exhausted = False  # this rank's part, while others still have theirs
-        self.digest: int | None = None  # of the last batch that was read, before the loop could change it
-        self.saved_digest: int | None = None  # of the one before the checkpoint
+        self.landmark: tuple[int, int] | None = None  # the index and digest of a recent batch
+        self.next_landmark = 0.0  # the time, such that taking them costs 0.1% of it
+        self.saved_landmark: tuple[int, int] | None = None
         self.saved_attributes: dict[Key, Any] = {}
         self.per_epoch: int | None = None
         self.local_size: int | None = getattr(source.data, "batch_size", None)
@@ -141,10 +143,26 @@ class StreamFeed:
         items = self._until_exhausted(self._open(epoch, index, own).items)
         while mine := self._own_share(items, own):
             batch = source.collate_fn(mine) if source.batch_size else mine[0]
-            self.digest = quick_digest(batch)
+            self._mark(index, batch)
             yield batch
             index += 1
             reseed(rank.settings.seed, "stream", epoch, index, rank.index * bool(self.sharded))
+
+    def _mark(self, index: int, batch: Any) -> None:
+        began = time.perf_counter()
+        saved_index, saved_digest = self.saved_landmark or (None, None)
+        if index in (0, saved_index) or began > self.next_landmark:
+            self.landmark = index, quick_digest(batch)
+            self.next_landmark = began + 1000 * (time.perf_counter() - began)
+        if index == saved_index:
+            self.saved_landmark = None
+            if self.landmark != (saved_index, saved_digest):
+                self.rank.note(
+                    f"From step {self.rank.position.step + 1} on, the data differs from an unbroken run's: read "
+                    f"again, the {type(self.source.data).__name__} gave other samples than before the checkpoint. "
+                    "Shuffle it with a seed, or give it `state_dict` and `load_state_dict`.",
+                    topic="stream",
+                )
 
     def _from_offset(self, epoch: int, offset: int) -> Iterator[Any]:
         by_state = self.restored and offset > 0
@@ -159,13 +177,6 @@ class StreamFeed:
             self.rank.link.counters[TICKS] += 1
         if offset:
             self.memory.write(self.saved_attributes)
-            if self.saved_digest not in (None, self.digest):
-                self.rank.note(
-                    f"From step {self.rank.position.step + 1} on, the data differs from an unbroken run's: read "
-                    f"again, the {type(self.source.data).__name__} gave other samples than before the checkpoint. "
-                    "Shuffle it with a seed, or give it `state_dict` and `load_state_dict`.",
-                    topic="stream",
-                )
         return batches
 
     def portions(self, epoch: int, offset: int) -> Iterator[Portion]:
@@ -203,7 +214,7 @@ class StreamFeed:
             return {"sharded": self.sharded, "stream": self.keeper.state_dict(), "exhausted": self.exhausted}
         if self.source.old_order:
             return {}
-        return {"attributes": self.memory.state_dict(), "digest": self.digest}
+        return {"attributes": self.memory.state_dict(), "landmark": self.landmark}
 
     def load_state_dict(self, state: dict[str, Any], *, same_object: bool = True, edited: bool = False) -> None:
         rank = self.rank
@@ -215,6 +226,6 @@ class StreamFeed:
             self.restored = True
         elif "attributes" in state and rank.saved["world_size"] == rank.world_size:
             self.saved_attributes = self.memory.load_state_dict(state["attributes"], same_object=same_object)
-            self.saved_digest = None if edited else state["digest"]
+            self.saved_landmark = state["landmark"] if rank.position.offset and not edited else None
             if not rank.position.offset:
                 self.memory.write(self.saved_attributes)

@@ -27,17 +27,20 @@ from ..store.disk import append_record
 # %% ../../nbs/job/68_tracing.ipynb #272107a7
 def describe_value(value: Any) -> str | None:
     """Text that changes with a variable's value, or None for a kind that has no value of its own."""
-    if type(value) in (bool, int, float, str) or isinstance(value, np.number):
-        return str(value)[:80] if isinstance(value, np.number) else repr(value)[:80]
+    if issubclass(type(value), np.number):
+        return str(value)
+    if type(value) in (bool, int, float, str):
+        return repr(value)[:80]
     if is_own_generator(value):
         return f"generator #{fingerprint(generator_state(value))}"
-    if isinstance(value, torch.Tensor):
+    if issubclass(type(value), torch.Tensor):
         return f"tensor #{int(checksum(value))}"
     if type(value) is np.ndarray:
         return f"array #{fingerprint(value[:4096] if value.ndim else value)}"
     if type(value) in (list, set, dict, collections.deque):
+        ordered = type(value) in (list, collections.deque)
         plain = [item for item, _ in zip(value, range(1000), strict=False) if type(item) in (int, float, str)]
-        return f"{type(value).__name__} of {len(value)} #{fingerprint(plain)}"
+        return f"{type(value).__name__} of {len(value)} #{fingerprint(plain if ordered else sorted(map(repr, plain)))}"
     return None
 
 

@@ -5,9 +5,13 @@
 # %% auto #0
 __all__ = ['UntrackedState']
 
-# %% ../../nbs/job/66_untracked_state.ipynb #5e7eb49f
+# %% ../../nbs/job/66_untracked_state.ipynb #1afe9b3a
+import collections
+import contextlib
 import linecache
 import re
+import types
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -16,20 +20,37 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader, Sampler
+from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from .introspection import functions_of, generator_state, is_own_generator, mentioned_by
 from .nested import quick_digest
 from .sources import Source
 from .tensor_checksums import Checksums, checksums, read, state_checksums
-from .tracking import Tracker
+from .tracking import Tracker, resizes_buffers
 from .variables import explore, loop_frames, variables_of
 from .wrappers import is_indexed, layers
 
-# %% ../../nbs/job/66_untracked_state.ipynb #b917a714
-def _is_managed(name: str, files: set[str]) -> bool:
-    """Whether the source seeds the generator of this name, or handles its state."""
-    call = re.compile(rf"\b{re.escape(name.rpartition('.')[2])}\.(seed|[sg]et_?state|bit_generator)\b")
-    return any(call.search(line) for file in files for line in linecache.getlines(file))
+# %% ../../nbs/job/66_untracked_state.ipynb #1cab70af
+def _source_of(code: types.CodeType, first_line: int) -> str:
+    last_line = max((line for _, _, line in code.co_lines() if line), default=first_line)
+    return "".join(linecache.getlines(code.co_filename)[first_line - 1 : last_line])
+
+
+def _is_managed(path: str, owner: Any, frames: list[types.FrameType], helpers: list[types.FunctionType]) -> bool:
+    """Whether the loop's body, a helper or one of the owner's methods seeds it, loads it or handles its state."""
+    functions = [*helpers, *functions_of(owner, skip=("__init__",))]
+    running = {frame.f_code for frame in frames}
+    sources = [_source_of(frame.f_code, frame.f_lineno) for frame in frames]
+    sources += [_source_of(f.__code__, f.__code__.co_firstlineno) for f in functions if f.__code__ not in running]
+    verbs = "seed|manual_seed|[sg]et_?state|bit_generator|load_state_dict"
+    return bool(re.search(rf"\b{re.escape(path.rpartition('.')[2])}\.({verbs})\b", "".join(sources)))
+
+
+def _is_average(path: str, thing: Any) -> bool:
+    """Whether it is a dict or list of tensors that is named like an average of the weights."""
+    values = thing.values() if type(thing) in (dict, collections.OrderedDict) else thing if type(thing) is list else ()
+    of_tensors = len(values) > 0 and all(issubclass(type(value), torch.Tensor) for value in values)
+    return of_tensors and bool(re.search(r"(^|[^a-z])(ema|shadow|avg|average|swa|slow)", path.lower()))
 
 
 def _generator_mark(generator: Any) -> tuple[int, int]:
@@ -42,12 +63,17 @@ def _generator_mark(generator: Any) -> tuple[int, int]:
 def _has_state(thing: Any) -> bool:
     kind = type(thing)
     is_reported = issubclass(kind, Optimizer | LRScheduler)  # by the watcher
-    return hasattr(kind, "state_dict") and hasattr(kind, "load_state_dict") and not is_reported
+    is_iterator = issubclass(kind, _BaseDataLoaderIter)
+    return is_iterator or (hasattr(kind, "state_dict") and hasattr(kind, "load_state_dict") and not is_reported)
 
 
 def _state_checksums(name: str, thing: Any) -> Checksums:
     if isinstance(thing, nn.Module):
         return checksums(thing.named_parameters(name))
+    if isinstance(thing, _BaseDataLoaderIter):
+        return {name: thing._num_yielded}
+    if isinstance(thing, dict | list):
+        return state_checksums(thing, name)
     if isinstance(thing, torch.amp.GradScaler):  # its `state_dict` waits for the GPU
         counters = {"scale": thing._scale, "growth": thing._growth_tracker}
         return checksums({key: value for key, value in counters.items() if value is not None})
@@ -55,6 +81,9 @@ def _state_checksums(name: str, thing: Any) -> Checksums:
         return state_checksums(thing.state_dict(), name)
     except Exception:  # the user's own, in a state in which they never call it
         return {}
+
+
+_DRAW = "Give the loader to `job.batches`, or draw its indices in each step from the global generators"
 
 
 class UntrackedState:
@@ -77,26 +106,36 @@ class UntrackedState:
         for index, part in enumerate(part for root in data for part in layers(root).values()):
             if not is_indexed(part):
                 holders[f"data{index}"] = {k: v for k, v in getattr(part, "__dict__", {}).items() if not is_indexed(v)}
+        holders["stream"] = source.data if source and isinstance(source.data, Iterator) else None
         found |= {id(thing) for _, thing in explore(holders)}
         return found | {id(layer) for module in tracker.of_kind("module").values() for layer in module.modules()}
 
     def find(self, source: Source | None) -> None:
+        with contextlib.suppress(Exception):  # whatever the user's objects do when looked at must not end the run
+            self._find(source)
+
+    def _find(self, source: Source | None) -> None:
         frames = loop_frames()
+        variables = variables_of(frames)
+        helpers = [value for value in variables.values() if type(value) is types.FunctionType]
         saved = self._saved(source)
         stored = self.tracker.parameter_names().keys()
         owners: dict[str, Any] = {}
-        for path, thing in explore(variables_of(frames) | ({"data": source.data} if source else {})):
+        judged: list[str] = []  # objects, whose parts need no look of their own
+        for path, thing in explore(variables | ({"data": source.data} if source else {})):
             owners[path] = thing
             owner = owners.get(path.rpartition(".")[0])
-            if id(thing) in saved or any(path.startswith(f"{other}.") for other in self.objects):
+            if id(thing) in saved or any(path.startswith(f"{other}.") for other in judged):
                 continue
-            if is_own_generator(thing) and not isinstance(owner, DataLoader | Sampler):
-                files = {frame.f_code.co_filename for frame in frames}
-                if not _is_managed(path, files | {each.__code__.co_filename for each in functions_of(owner)}):
+            if is_own_generator(thing) and not issubclass(type(owner), DataLoader | Sampler):
+                if not _is_managed(path, owner, frames, helpers):
                     self.generators[path] = thing, _generator_mark(thing)
                     self._check_in_workers(path, thing, owner, source)
-            elif _has_state(thing) and not (isinstance(thing, nn.Module) and stored >= set(thing.parameters())):
-                self.objects[path] = thing, _state_checksums(path, thing)
+            elif _has_state(thing) or _is_average(path, thing):
+                is_stored = isinstance(thing, nn.Module) and stored >= set(thing.parameters())
+                judged += [] if is_stored else [path]
+                if not (is_stored or path in self.objects or _is_managed(path, owner, frames, helpers)):
+                    self.objects[path] = thing, _state_checksums(path, thing)
         self.weights = self._tracked_weights() if self.objects else {}
 
     def _tracked_weights(self) -> Checksums:
@@ -124,13 +163,11 @@ class UntrackedState:
         for path, (generator, (seed, state)) in self.generators.items():
             new_seed, new_state = _generator_mark(generator)
             if new_seed == seed and new_state != state:
-                self._note(
-                    path, "random generator", "Use the global generators, which are seeded for each step, or add"
-                )
+                self._note(path, "random generator", "Use the global generators, or add it to `job.track`")
         before = {path: (type(thing).__name__, sums) for path, (thing, sums) in self.objects.items()}
         after = {path: _state_checksums(path, thing) for path, (thing, _) in self.objects.items()}
         weights = [self.weights, self._tracked_weights() if self.objects else {}]
-        self.generators, self.objects = {}, {}
+        self.generators = {}  # objects are kept for the next look, since an average may be updated only now and then
 
         def changed() -> list[tuple[str, str]]:
             """Not a mere copy of the tracked weights, which the loop makes anew."""
@@ -141,14 +178,17 @@ class UntrackedState:
 
         def report(words: list[list[tuple[str, str]]]) -> None:
             for path, kind in dict(pair for word in words for pair in word).items():
-                self._note(path, kind, "Add")
+                if kind.endswith("DataLoaderIter"):
+                    self._note(path, "iterator over a DataLoader", _DRAW)
+                else:
+                    self._note(path, kind, "Add it to `job.track` before the loop")
 
         self.rank.compare_later(changed, report)
 
     def _note(self, path: str, kind: str, advice: str) -> None:
         self.rank.note(
             f"`{path}` ({kind}) changes from step to step and is not tracked, so a resume would start it afresh. "
-            f"{advice} it to `job.track` before the loop.",
+            f"{advice}.",
             topic=f"untracked {path}",
         )
 
@@ -157,7 +197,7 @@ class UntrackedState:
         for name, module in self.tracker.of_kind("module").items():
             for path, layer in module.named_modules(prefix=name):
                 buffers = {k: v for k, v in layer._buffers.items() if k not in layer._non_persistent_buffers_set}
-                for key, tensor in (layer._parameters | buffers).items():
+                for key, tensor in (layer._parameters | ({} if resizes_buffers(layer) else buffers)).items():
                     if tensor is not None:
                         shapes[f"{path}.{key}"] = None if is_lazy(tensor) else tensor.shape
         return shapes

@@ -41,7 +41,7 @@ def variables_of(frames: list[types.FrameType]) -> dict[str, Any]:
         own |= {name: frame.f_globals[name] for name in names_in(code) if name in frame.f_globals and name not in own}
         found = own | found
     for value in list(found.values()):
-        if isinstance(value, types.FunctionType) or not is_library(type(value).__module__):
+        if type(value) is types.FunctionType or not is_library(type(value).__module__):
             for function in [] if type(value).__module__.startswith("expkit.") else functions_of(value):
                 found = read_by(function) | found
     return found
@@ -62,10 +62,20 @@ def explore(roots: dict[str, Any], depth: int = 5, most: int = 3000) -> Iterator
             yield path, thing
             if left and len(queue) < most:
                 inner = list(members(thing))
-                if isinstance(thing, nn.Module):
+                if issubclass(type(thing), nn.Module):
                     inner = [(name, value) for name, value in inner if name[1:] not in _MODULE_OWN]
                     queue += [(f"{path}.{name}", child, left) for name, child in thing.named_children()]
                 queue += [(path + name, value, left - 1) for name, value in inner]
 
 
-_OPAQUE = ("expkit.job.", "expkit.store.", "omegaconf", "logging", "threading", "multiprocessing", "tqdm")
+_OPAQUE = (
+    "expkit.job.",
+    "expkit.store.",
+    "unittest",
+    "omegaconf",
+    "logging",
+    "threading",
+    "multiprocessing",
+    "tqdm",
+    "weakref",
+)

@@ -22,7 +22,7 @@ def package_of(thing: Any) -> str:
 
 def _is_layer(thing: Any) -> bool:
     kind = type(thing)
-    if issubclass(kind, torch.nn.Module) or not hasattr(thing, "__dict__"):
+    if issubclass(kind, torch.nn.Module | dict) or not kind.__dictoffset__:
         return False
     if issubclass(kind, Dataset | Sampler | DataLoader) or hasattr(kind, "set_epoch"):
         return True
@@ -36,7 +36,7 @@ def _inner(thing: Any) -> Iterator[tuple[str, Any]]:
         if type(value) in (list, tuple, dict) and value:
             items = value.items() if type(value) is dict else enumerate(value)
             first = next(iter(value.values() if type(value) is dict else value))
-            if len(value) <= 64 or isinstance(first, Dataset | Sampler):  # and so not a long list of samples
+            if len(value) <= 64 or issubclass(type(first), Dataset | Sampler):  # and so not a long list of samples
                 yield from ((f"{name}[{key!r}]", item) for key, item in items)
         else:
             yield name, value

@@ -18,6 +18,8 @@ from typing import Any
 
 from cloudpickle.cloudpickle import _extract_code_globals, _should_pickle_by_reference
 
+from ..job.pickling import compiled_from
+
 # %% ../../nbs/launcher/02_captures.ipynb #e4ed5b30
 def _layers(thing: Any) -> list[tuple[str, str]]:
     """Where a function and each of its decorators' wrappers were written."""
@@ -58,7 +60,8 @@ def used_by(thing: Any) -> dict[str, Any]:
         return {getattr(thing.__func__, "__name__", "function"): thing.__func__}
     if isinstance(thing, property | functools.cached_property):
         return {"getter": thing.fget if isinstance(thing, property) else thing.func}
-    if hasattr(type(thing), "cache_info") or (isinstance(thing, types.FunctionType) and hasattr(thing, "dispatch")):
+    is_function = isinstance(thing, types.FunctionType)
+    if hasattr(type(thing), "cache_info") or (is_function and (hasattr(thing, "dispatch") or compiled_from(thing))):
         return {thing.__name__: thing.__wrapped__}
     if not isinstance(thing, type | types.FunctionType):
         return {type(thing).__name__: type(thing)}

@@ -5,18 +5,19 @@
 # %% auto #0
 __all__ = ['copy_checkpoint', 'inherit']
 
-# %% ../../nbs/store/24_history.ipynb #f6afc7f8
+# %% ../../nbs/store/24_history.ipynb #c3f446eb
 import shutil
+import sys
 from pathlib import Path
 
 from .checkpoints import PINNED, Checkpoint
-from .checksums import write_checksums
+from .checksums import find_damaged, write_checksums
 from .code import SavedCode
 from .disk import append_record, link_or_copy, read_records, retry_stale
 from .folder import Folder
 from .journal import Journal
 from .media import is_entry
-from .metrics import attempt_files, read_rows, seal_metrics
+from .metrics import attempt_files, metric_checksums, read_rows, seal_metrics
 
 # %% ../../nbs/store/24_history.ipynb #0dcb83b4
 def copy_checkpoint(checkpoint: Checkpoint, target: Path) -> None:
@@ -31,8 +32,9 @@ _copy = retry_stale(shutil.copy)
 
 
 def _copy_logged(source: Folder, target: Folder, attempt: int, step: int) -> None:
+    damaged = find_damaged(metric_checksums(source, attempt))
     for path in [*attempt_files(source, attempt), *attempt_files(source, attempt, "batches")]:
-        rows = read_rows(path)
+        rows = read_rows(path, most=0 if damaged.get(path) == "is damaged" else sys.maxsize)
         rows[rows["step"] <= step].tofile(target.metrics / path.name)
     for path in attempt_files(source, attempt, "names"):
         _copy(path, target.metrics)

@@ -91,6 +91,50 @@ def shard_that_only_a_number_tells(job):
     return Remote(), WHOLE
 
 
+@idiom(ranks=2)
+def same_files_on_each_nodes_own_disk(job):
+    class Options(dict):
+        __getattr__ = dict.__getitem__
+
+    data = Files(ALL)
+    data.paths = [f"node{job.rank}/{path}" for path in data.paths]
+    data.rank, data.tokens, data.options = job.rank, np.arange(1000), Options(size=3)
+    return data, WHOLE
+
+
+@idiom(ranks=2)
+def data_frame_sliced_by_rank(job):
+    import pandas as pd
+
+    class Rows(Dataset):
+        def __init__(self):
+            self.frame = pd.DataFrame({"number": ALL}).iloc[job.rank :: job.world_size].reset_index(drop=True)
+
+        def __len__(self):
+            return len(self.frame)
+
+        def __getitem__(self, index):
+            return self.frame.number[index]
+
+    return Rows(), WHOLE
+
+
+@idiom(ranks=2)
+def one_file_per_rank(job):
+    class Shard(Dataset):
+        def __init__(self):
+            self.path = Path(f"shard{job.rank}of{job.world_size}.npy")
+            np.save(self.path, ALL[job.rank :: job.world_size])
+
+        def __len__(self):
+            return 48 // job.world_size
+
+        def __getitem__(self, index):
+            return np.load(self.path)[index]
+
+    return Shard(), WHOLE
+
+
 @idiom(ranks=2, note="same samples, each in an order of its own")
 def file_list_shuffled_with_the_rank_as_seed(job):
     return Files(random.Random(job.rank).sample(ALL, 48)), WHOLE

@@ -10,6 +10,7 @@ import math
 import random
 import re
 import time
+import weakref
 
 import numpy as np
 import pytest
@@ -510,6 +511,83 @@ def old_policy_copied_before_each_update(job):
     for x, y in loop(job):
         old.load_state_dict(model.state_dict())
         update(job, opt, F.mse_loss(model(x), y + old(x).detach()))
+
+
+@idiom()
+def reptile_with_a_working_copy(job):
+    model, opt = setup(job)
+    fast = copy.deepcopy(model)
+    for x, y in loop(job):
+        fast.load_state_dict(model.state_dict())
+        for parameter, gradient in zip(
+            fast.parameters(), torch.autograd.grad(F.mse_loss(fast(x), y), [*fast.parameters()]), strict=True
+        ):
+            parameter.data -= 0.1 * gradient
+        for parameter, adapted in zip(model.parameters(), fast.parameters(), strict=True):
+            parameter.grad = parameter.data - adapted.data
+        opt.step()
+
+
+@idiom(note=r"`ema` \(dict\) changes from step to step")
+def average_in_a_dict_of_tensors(job):
+    model, opt = setup(job)
+    ema = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    for x, y in loop(job):
+        update(job, opt, F.mse_loss(model(x), y))
+        for name, tensor in model.state_dict().items():
+            ema[name].lerp_(tensor, 0.1)
+
+
+@idiom(note=r"`unlabelled` \(iterator over a DataLoader\) changes")
+def second_loader_that_is_cycled(job):
+    def cycle(loader):
+        while True:
+            yield from loader
+
+    model, opt = setup(job)
+    unlabelled = cycle(torch.utils.data.DataLoader(DATA, 3))
+    for x, y in loop(job):
+        update(job, opt, F.mse_loss(model(x), y) + model(next(unlabelled)[0]).square().mean())
+
+
+@idiom()
+def rotary_cache_that_grows_with_its_length(job):
+    class Rotary(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.length = 1
+            self.register_buffer("scale", torch.ones(1), persistent=False)
+
+        def forward(self, x):
+            if (length := [1, 9, 5][job.epoch]) > self.length:
+                self.length, self.scale = length, torch.full((length,), 1 / length)
+            return x * self.scale[0]
+
+    model, opt = setup(job, net(Rotary()))
+    for _ in job.epochs(3):
+        for x, y in one_pass(job):
+            update(job, opt, F.mse_loss(model(x), y))
+
+
+@idiom()
+def quantization_aware_training(job):
+    from torch.ao.quantization import default_per_channel_weight_fake_quant
+
+    model, opt = setup(job, nn.ModuleList([net(), default_per_channel_weight_fake_quant()]))
+    for x, y in loop(job):
+        update(job, opt, F.mse_loss(model[0](x), y) + model[1](model[0][0].weight).square().mean())
+
+
+@idiom()
+def group_added_between_tracking_and_the_loop(job):
+    model = job.wrap(net())
+    opt = Adam(model[2].parameters(), 0.02)
+    job.track(model=model, opt=opt)
+    opt.add_param_group({"params": model[0].parameters()})
+    gone = weakref.proxy(net())  # which the kit must not touch, as it looks through the variables
+    for x, y in loop(job):
+        update(job, opt, F.mse_loss(model(x), y))
+    del gone
 
 
 @idiom(ranks=2)

@@ -47,7 +47,8 @@ def _from_loader(loader: torch_data.DataLoader[Any], *, resized: bool, old_order
     else:
         comes_apart = iterates_as_usual(loader) and (resized if is_stream else hasattr(loader.dataset, "__len__"))
     if batches is None or not comes_apart:
-        return Source(data=loader, is_stream=True, drop_last=loader.drop_last or old_order)
+        by_rows = loader.collate_fn is torch_data.default_collate  # so that its last batches can be split
+        return Source(data=loader, is_stream=True, drop_last=loader.drop_last or not by_rows or old_order)
     names = ("worker_init_fn", "prefetch_factor", "multiprocessing_context", "timeout")
     source = Source(
         data=loader.dataset,

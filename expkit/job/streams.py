@@ -96,7 +96,7 @@ class StreamFeed:
         if source.batch_size:
             check_divides(source.batch_size, rank.world_size)
             self.local_size = source.batch_size // rank.world_size
-        shares_rest = not source.drop_last or shards_by_file(source.data)
+        shares_rest = not source.drop_last or not source.batch_size or shards_by_file(source.data)
         self.shares_rest = shares_rest and rank.world_size > 1 and not source.old_order
 
     def _open(self, epoch: int, index: int, own: int) -> Stream:

@@ -5,10 +5,9 @@
 # %% auto #0
 __all__ = ['group_sizes', 'grow']
 
-# %% ../../nbs/job/62_added_groups.ipynb #da6784b8
+# %% ../../nbs/job/62_added_groups.ipynb #9aaef7f5
 from typing import Any
 
-import torch
 from torch.optim import Optimizer
 
 from .link import Misfit

@@ -18,7 +18,6 @@ from .link import Halt
 from .rank import Position, Rank
 from .saving import Saver
 from .steering import Steering
-from ..store.checkpoints import list_checkpoints
 
 # %% ../../nbs/job/27_boundary.ipynb #af79b518
 def is_due(period: Span, before: Position, now: Position) -> bool:

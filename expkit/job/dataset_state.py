@@ -8,7 +8,6 @@ __all__ = ['Attributes', 'layers_of', 'plain_attributes', 'digest_state']
 # %% ../../nbs/job/43_dataset_state.ipynb #99d98348
 import contextlib
 import pickle
-import random
 import types
 import zlib
 from typing import Any

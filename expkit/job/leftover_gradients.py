@@ -5,10 +5,9 @@
 # %% auto #0
 __all__ = ['LeftoverGradients']
 
-# %% ../../nbs/job/60_leftover_gradients.ipynb #009f8396
+# %% ../../nbs/job/60_leftover_gradients.ipynb #c6f17c88
 from typing import Any
 
-import torch
 from torch.optim import Optimizer
 
 from .retuning import parameters_of

@@ -23,7 +23,7 @@ from torch.utils.data import DataLoader, Sampler
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from .introspection import functions_of, generator_state, is_own_generator, mentioned_by
-from .nested import quick_digest
+from .nested import fingerprint
 from .sources import Source
 from .tensor_checksums import Checksums, checksums, read, state_checksums
 from .tracking import Tracker, resizes_buffers
@@ -53,11 +53,10 @@ def _is_average(path: str, thing: Any) -> bool:
     return of_tensors and bool(re.search(r"(^|[^a-z])(ema|shadow|avg|average|swa|slow)", path.lower()))
 
 
-def _generator_mark(generator: Any) -> tuple[int, int]:
+def _generator_mark(generator: Any) -> tuple[int, str]:
     """The seed, where the generator tells it, and a digest of its state."""
     seed = generator.initial_seed() if isinstance(generator, torch.Generator) else 0
-    state = generator_state(generator)
-    return seed, quick_digest(state.numpy().tobytes().hex() if isinstance(state, torch.Tensor) else state)
+    return seed, fingerprint(generator_state(generator))
 
 
 def _has_state(thing: Any) -> bool:
@@ -92,7 +91,7 @@ class UntrackedState:
     def __init__(self, tracker: Tracker) -> None:
         self.tracker = tracker
         self.rank = tracker.rank
-        self.generators: dict[str, tuple[Any, tuple[int, int]]] = {}
+        self.generators: dict[str, tuple[Any, tuple[int, str]]] = {}
         self.objects: dict[str, tuple[Any, Checksums]] = {}
         self.weights: Checksums = {}  # of the tracked models
         self.shapes: dict[str, Any] = {}

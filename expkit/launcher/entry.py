@@ -52,7 +52,7 @@ def save_code(
     save_levels(SavedCode(folder, number))
     if shipment.statements:
         write_json(SavedCode(folder, number).statements, shipment.statements, durable=False)
-    lost = [name for name in manifest.skipped if not name.endswith(f"({DATA})")]
+    lost = [name for name in manifest.skipped if not name.endswith(f"({DATA})") and ".ipynb (" not in name]
     if not lost:
         return []
     more = f", and {len(lost) - 5} more" if len(lost) > 5 else ""

@@ -100,7 +100,7 @@ def _reduce_named(thing: Any) -> tuple[Any, ...] | None:
     if isinstance(thing, typing.NewType):
         return typing.NewType, (thing.__name__, thing.__supertype__), {"__module__": thing.__module__}
     if isinstance(thing, typing.ParamSpec | typing.TypeVarTuple):
-        return type(thing), (thing.__name__,), {"__module__": thing.__module__}
+        return type(thing), (thing.__name__,), (None, {"__module__": thing.__module__})  # it may have no `__dict__`
     if not isinstance(thing, types.FunctionType):
         return None
     if original := compiled_from(thing):

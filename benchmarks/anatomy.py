@@ -17,7 +17,8 @@ from common import interleaved, report, timed
 from torch.optim.optimizer import _global_optimizer_pre_hooks
 
 import expkit as ek
-from expkit.job import fetching, loop
+from expkit.job.data import workers as fetching
+from expkit.job.loop import training_loop as loop
 
 DUTIES = ("seeding", "logging", "control", "watching the optimizer", "checks")
 
@@ -31,7 +32,7 @@ def without(job: Any, duties: tuple[str, ...]) -> Iterator[None]:
     patches = {
         "seeding": [mock.patch.object(module, "seed_all", nothing) for module in (fetching, loop)],
         "logging": [mock.patch.object(job, "log", nothing)],
-        "control": [mock.patch.object(job._loop.boundary, "cross", nothing)],
+        "control": [mock.patch.object(job._loop.boundary, "after_step", nothing)],
         "watching the optimizer": [mock.patch.dict(_global_optimizer_pre_hooks, clear=True)],
         "checks": [mock.patch.object(job._loop.checks, name, nothing) for name in ("begin_step", "end_step")],
     }

@@ -19,8 +19,8 @@ import torch
 from torch import nn
 
 import expkit as ek
-from expkit.store.folder import Folder
-from expkit.store.status import HALTED, Status, read_status
+from expkit.store.run_folder import RunFolder
+from expkit.store.status import HALTED_STATES, Status, read_status
 
 KILLS_PER_RUN, STEPS = 5, 200
 CONFIG = {"steps": STEPS, "run": {"devices": "cpu", "threads": 1, "checkpoint": {"every": 4, "keep": 1}}}
@@ -65,7 +65,7 @@ def until(condition: Callable[[], Any], timeout: float = 60) -> Any:
 
 
 def status_of(run: ek.Run) -> Status:
-    return read_status(Folder(run.dir))
+    return read_status(RunFolder(run.dir))
 
 
 def alive_in_session(session: int) -> list[int]:
@@ -88,7 +88,7 @@ def kill_once(run: ek.Run, chance: random.Random, counts: collections.Counter[st
     os.kill(victim.get(kind) or chance.choice([status.pid, *status.rank_pids]), signal.SIGKILL)
     killed = time.monotonic()
     counts[f"kills: {kind}"] += 1
-    counts["hangs"] += not until(lambda: run.status in HALTED)
+    counts["hangs"] += not until(lambda: run.status in HALTED_STATES)
     until(lambda: not alive_in_session(status.pid), 5)
     counts["processes left"] += len(alive_in_session(status.pid))
     return time.monotonic() - killed
@@ -123,7 +123,7 @@ def launches(total: int, counts: collections.Counter[str]) -> None:
     for i in range(total):
         run = ek.launch({**CONFIG, "steps": 3}, train, nproc=2 + i % 3)
         counts["launches"] += 1
-        counts["hangs"] += not until(lambda run=run: run.status in HALTED)
+        counts["hangs"] += not until(lambda run=run: run.status in HALTED_STATES)
         counts["failed launches"] += run.status != "finished"
         run.stop(force=True)
 

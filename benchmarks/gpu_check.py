@@ -221,11 +221,10 @@ def main() -> int:
 
     import torch
 
-    from expkit.launcher.gpus import visible_gpus
-    from expkit.launcher.nvml import driver_version, list_cards, read_load
+    from expkit.launcher.devices.gpus import driver_version, list_gpus, read_gpu_load, visible_gpus
 
     gpus = visible_gpus()
-    cards = [card for card in list_cards() if card.uuid in gpus]
+    cards = [card for card in list_gpus() if card.uuid in gpus]
     found = f"{len(gpus)} × {cards[0].name if cards else 'GPU'}, driver {driver_version()}" if gpus else "No GPU"
     machine = f"{found}, {os.cpu_count()} cores"
     report.head += f"\n\n{machine}, Python {platform.python_version()}, torch {torch.__version__}."
@@ -233,7 +232,7 @@ def main() -> int:
     if not gpus:
         report.set("Machine", "a GPU", "torch finds none here. `python -m expkit doctor` says why", error="")
         return 1
-    memory = min((read_load(card).total for card in cards), default=0)
+    memory = min((read_gpu_load(card).total for card in cards), default=0)
     with tempfile.TemporaryDirectory(prefix="expkit-gpu-check-", ignore_cleanup_errors=True) as folder:
         with contextlib.chdir(folder):  # a run that is left ends when its folder is deleted
             Path("settings.ini").write_text("[expkit]\n")

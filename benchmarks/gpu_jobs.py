@@ -144,7 +144,7 @@ def checkpoint_stall(job: ek.Job) -> dict[str, list[float]]:
     loop, seconds = own_loop(job), {"ours": list[float](), "torch.save": list[float]()}
     step = steps_of(loop, 1)
     steps_of(loop, job.cfg.turn)()
-    tracked, saver = job._loop.tracker.things, job._loop.saver
+    tracked, saver = job._loop.registry.objects, job._loop.saver
     for _ in range(3):
         saver.wait()
         usual = min(timed(job, step) for _ in range(3))

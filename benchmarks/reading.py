@@ -16,9 +16,9 @@ from common import interleaved, ratios, report, spread, timed
 from steps import training
 
 import expkit as ek
-from expkit.store.folder import Folder
-from expkit.store.journal import record
+from expkit.store.journal import append_journal
 from expkit.store.metrics import MetricWriter
+from expkit.store.run_folder import RunFolder
 from expkit.store.status import Status, write_status
 
 NAMES = ["loss", "accuracy", "lr", "grad_norm"]
@@ -31,10 +31,10 @@ def write_scalars(writer: MetricWriter, steps: range, names: list[str]) -> None:
 
 def run_with(count: int) -> ek.Run:
     """A halted run with so many scalars, under four names."""
-    (folder := Folder(f"scalars{count}")).path.mkdir()
+    (folder := RunFolder(f"scalars{count}")).path.mkdir()
     folder.make_subfolders()
     folder.write_info(name="scalars", config="{}", pins={})
-    record(folder, {"attempt": 0, "step": 1})
+    append_journal(folder, {"attempt": 0, "step": 1})
     write_status(folder, Status(state="finished", step=count // len(NAMES)))
     write_scalars(MetricWriter(folder, 0, 0, time.time()), range(1, count // len(NAMES) + 1), NAMES)
     return ek.Run(folder.path)
@@ -43,10 +43,10 @@ def run_with(count: int) -> ek.Run:
 def metrics(rounds: int) -> None:
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-    from expkit.store.events import EventWriter
+    from expkit.launcher.loggers.tensorboard import EventFileWriter
 
     run = run_with(1_000_000)
-    EventWriter(Folder(run.dir), 0, 1).close()
+    EventFileWriter(RunFolder(run.dir), 0, 1).close()
     theirs = lambda: EventAccumulator(str(run.dir / "tensorboard"), {"scalars": 0}).Reload()  # noqa: E731
     turns = {"EventAccumulator": functools.partial(timed, theirs), "expkit": functools.partial(timed, run.metrics)}
     report("Reading 1,000,000 scalars", interleaved(turns, min(rounds, 3)), "expkit")
@@ -72,7 +72,7 @@ def live_view(rounds: int) -> None:
     for ranks in (1, 2):
         with training(["own"], "tensors", ranks) as started:
             run = (contender := started["own"]).run
-            folder = Folder(run.dir)
+            folder = RunFolder(run.dir)
             writer = MetricWriter(folder, 0, 99, time.time())  # a long past, before the run's own steps
             write_scalars(writer, range(-1_000_000, 0), ["loss"])
             view, delays, sizes = Dashboard(run), list[float](), list[int]()

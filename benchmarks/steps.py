@@ -20,7 +20,7 @@ import psutil
 from common import HERE, free_port, interleaved, job_config, report, until
 
 import expkit as ek
-from expkit.store.folder import Folder
+from expkit.store.run_folder import RunFolder
 from expkit.store.status import read_status
 
 OURS, PEERS, STARTS = ("own", "fit"), ("fabric", "accelerate", "trainer"), 5
@@ -32,7 +32,7 @@ class Contender:
         self.name, self.counter, self.run = name, np.memmap(path, np.int64, "w+", shape=ranks), None
         if name in OURS:
             self.run = ek.launch(job_config(name, workload, counter=path), nproc=ranks)
-            roots = [psutil.Process(until(lambda: read_status(Folder(self.run.dir)).pid))]
+            roots = [psutil.Process(until(lambda: read_status(RunFolder(self.run.dir)).pid))]
         else:
             world = {"WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks, "MASTER_ADDR": "127.0.0.1", "GROUP_RANK": 0}
             world |= {"MASTER_PORT": free_port(), "TORCHELASTIC_RUN_ID": name}
@@ -46,7 +46,7 @@ class Contender:
 
     def settle(self) -> None:
         until(lambda: self.counter[0] > 100)
-        pids = until(lambda: read_status(Folder(self.run.dir)).rank_pids) if self.run else None
+        pids = until(lambda: read_status(RunFolder(self.run.dir)).rank_pids) if self.run else None
         if len(self.counter) == 1 and sys.platform == "linux":  # a virtual machine's cores differ in speed
             os.sched_setaffinity(pids[0] if pids else self.processes[0].pid, {max(os.sched_getaffinity(0))})
         self.processes = [member for root in self.processes for member in (root, *root.children(recursive=True))]

@@ -3,10 +3,10 @@
 import dataclasses
 from pathlib import Path
 
-from expkit.config import fit_settings as fit
-from expkit.config.run_settings import CheckpointSettings, DdpSettings, PlannedEdit, RunSettings, WandbSettings
-from expkit.config.schema import describe, options
-from expkit.config.values import show_value
+from expkit.config import settings as fit
+from expkit.config.schema import describe_type, options_of
+from expkit.config.settings import CheckpointSettings, DdpSettings, PlannedEdit, RunSettings, WandbSettings
+from expkit.config.values import format_value
 
 SECTIONS = {
     "run": RunSettings,
@@ -34,9 +34,9 @@ def page() -> str:
     lines = [HEAD]
     for section, schema in SECTIONS.items():
         lines += [f"## {section}\n", f"{schema.__doc__}\n", "| Key | Takes | Default | Meaning |", "|---|---|---|---|"]
-        for name, option in options(schema).items():
-            default = "" if dataclasses.is_dataclass(option.type) else f"`{show_value(option.default) or repr('')}`"
-            takes = " or ".join(option.units).replace("seconds", "a time") or describe(option.type)
+        for name, option in options_of(schema).items():
+            default = "" if dataclasses.is_dataclass(option.type) else f"`{format_value(option.default) or repr('')}`"
+            takes = " or ".join(option.units).replace("seconds", "a time") or describe_type(option.type)
             lines.append(f"| `{name}` | {takes} | {default} | {option.help} |")
         lines.append("")
     return "\n".join(lines)

@@ -5,68 +5,68 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/00_package.ipynb #23954112
+# %% ../nbs/00_package.ipynb #34b06303
 import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from expkit.config.building import build as build
     from expkit.config.errors import ConfigError as ConfigError
+    from expkit.config.instantiate import build as build
     from expkit.config.loading import load_config as load_config
-    from expkit.control.comparing import compare as compare
+    from expkit.control.compare import compare as compare
     from expkit.control.errors import RunFailed as RunFailed
     from expkit.control.errors import RunStopped as RunStopped
-    from expkit.control.executing import exec as exec
-    from expkit.control.launching import launch as launch
+    from expkit.control.launch import exec as exec
+    from expkit.control.launch import launch as launch
     from expkit.control.listing import open_run as open_run
     from expkit.control.listing import runs as runs
-    from expkit.control.resume_check import check as check
     from expkit.control.run import Run as Run
-    from expkit.control.sweeping import open_sweep as open_sweep
-    from expkit.control.sweeping import sweep as sweep
+    from expkit.control.sweep import open_sweep as open_sweep
+    from expkit.control.sweep import sweep as sweep
+    from expkit.control.tools.resume_check import check as check
+    from expkit.job.evaluation import Collect as Collect
+    from expkit.job.evaluation import Mean as Mean
     from expkit.job.job import Job as Job
-    from expkit.job.tallies import Collect as Collect
-    from expkit.job.tallies import Mean as Mean
-    from expkit.store.checkpoints import Checkpoint as Checkpoint
-    from expkit.store.disk import RunError as RunError
+    from expkit.store.checkpoint.reader import Checkpoint as Checkpoint
+    from expkit.store.fs import RunError as RunError
     from expkit.train.callbacks import Callback as Callback
-    from expkit.train.fitting import fit as fit
     from expkit.train.task import Task as Task
+    from expkit.train.trainer import fit as fit
     from expkit.views.editor import ConfigEditor as ConfigEditor
 
-# %% ../nbs/00_package.ipynb #ad90e385
+# %% ../nbs/00_package.ipynb #56ce9a3f
 __version__ = "0.1.0"
 _HOMES = {
     "Callback": "train.callbacks",
-    "Checkpoint": "store.checkpoints",
-    "Collect": "job.tallies",
+    "Checkpoint": "store.checkpoint.reader",
+    "Collect": "job.evaluation",
     "ConfigEditor": "views.editor",
     "ConfigError": "config.errors",
     "Job": "job.job",
-    "Mean": "job.tallies",
+    "Mean": "job.evaluation",
     "Run": "control.run",
-    "RunError": "store.disk",
+    "RunError": "store.fs",
     "RunFailed": "control.errors",
     "RunStopped": "control.errors",
     "Task": "train.task",
-    "build": "config.building",
-    "check": "control.resume_check",
-    "compare": "control.comparing",
-    "exec": "control.executing",
-    "fit": "train.fitting",
-    "launch": "control.launching",
+    "build": "config.instantiate",
+    "check": "control.tools.resume_check",
+    "compare": "control.compare",
+    "exec": "control.launch",
+    "fit": "train.trainer",
+    "launch": "control.launch",
     "load_config": "config.loading",
     "open_run": "control.listing",
-    "open_sweep": "control.sweeping",
+    "open_sweep": "control.sweep",
     "runs": "control.listing",
-    "sweep": "control.sweeping",
+    "sweep": "control.sweep",
 }
 
-# %% ../nbs/00_package.ipynb #63538d59
+# %% ../nbs/00_package.ipynb #f33ee2d0
 def _fetch(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'expkit' has no attribute '{name}'")
-    importlib.import_module("expkit.launcher.warm").warm_up()
+    importlib.import_module("expkit.launcher.fork_server").warm_up()
     if _HOMES[name].startswith("views."):
         importlib.import_module("expkit.views.extra").require_lab()
     globals()[name] = getattr(importlib.import_module(f"expkit.{_HOMES[name]}"), name)

@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/01_main.ipynb #10fc34e0
+# %% ../nbs/01_main.ipynb #d599d52e
 from .cli.main import main
 
-# %% ../nbs/01_main.ipynb #55b97414
+# %% ../nbs/01_main.ipynb #a4916297
 if __name__ == "__main__":
     main()

@@ -9,8 +9,8 @@ import pytest
 from helpers import REPO, is_alive
 
 import expkit as ek
-from expkit.store.folder import Folder
-from expkit.store.status import LIVE, stored_status
+from expkit.store.run_folder import RunFolder
+from expkit.store.status import LIVE_STATES, stored_status
 
 # Launches fork from one spare that has imported torch, as they do in a kernel. Subprocesses start cold.
 os.environ["EXPKIT_WARM_START"] = "1"
@@ -45,8 +45,8 @@ def project(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     yield tmp_path
     for run in reversed(ek.runs(tmp_path)):
-        if run.status in LIVE:
-            pid = stored_status(Folder(run.dir)).pid
+        if run.status in LIVE_STATES:
+            pid = stored_status(RunFolder(run.dir)).pid
             try:
                 run.stop(timeout=60, force=True)
             finally:

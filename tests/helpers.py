@@ -14,7 +14,7 @@ import psutil
 import pytest
 import torch
 
-from expkit.store.folder import Folder
+from expkit.store.run_folder import RunFolder
 from expkit.store.status import read_status, write_status
 
 REPO = Path(__file__).parents[1]
@@ -31,7 +31,7 @@ def until(condition, timeout=120):
 
 
 def status_of(run):
-    return read_status(Folder(run.dir))
+    return read_status(RunFolder(run.dir))
 
 
 def reach(run, step):
@@ -99,7 +99,7 @@ def train_again_from(run, step, *overrides):
         if checkpoint.step > step:
             shutil.rmtree(checkpoint.path)
     assert run.last.step == step
-    write_status(Folder(run.dir), dataclasses.replace(status_of(run), state="stopped"))
+    write_status(RunFolder(run.dir), dataclasses.replace(status_of(run), state="stopped"))
     return run.resume(*overrides).wait()
 
 

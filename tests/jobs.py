@@ -63,7 +63,7 @@ def fault(job):
     path.unlink()
     if kind == "await":  # until a request has been agreed on, which then acts right after this step
         Path("holding").write_text(str(job.step))
-        while not job._rank.peers.orders.agreed:
+        while not job._ctx.coordinator.commands.agreed:
             time.sleep(0.005)
         return
     if kind == "raise":
@@ -210,5 +210,5 @@ class StopOnce(ek.Callback):
         if job.rank == 0 and job.step == self.step and not Path("stopped").exists():
             Path("stopped").touch()
             os.kill(os.getpid(), signal.SIGTERM)
-            while not job._rank.peers.orders.agreed:
+            while not job._ctx.coordinator.commands.agreed:
                 time.sleep(0.005)

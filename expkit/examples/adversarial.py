@@ -5,17 +5,17 @@
 # %% auto #0
 __all__ = ['Generator', 'Critic', 'frechet_distance', 'Adversarial']
 
-# %% ../../nbs/examples/07_adversarial.ipynb #d128ab55
+# %% ../../nbs/examples/07_adversarial.ipynb #c15d93ee
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn import functional
 
-from ..job.tallies import Collect
+from ..job.evaluation import Collect
 from ..train.task import Task
 
-# %% ../../nbs/examples/07_adversarial.ipynb #d92bd450
+# %% ../../nbs/examples/07_adversarial.ipynb #73bfd0fd
 def _mlp(inputs: int, width: int, outputs: int) -> list[nn.Module]:
     return [
         nn.Linear(inputs, width),
@@ -43,14 +43,14 @@ class Critic(nn.Sequential):
     def __init__(self, width: int = 128) -> None:
         super().__init__(nn.Flatten(), *_mlp(64, width, 1))
 
-# %% ../../nbs/examples/07_adversarial.ipynb #b49e658a
+# %% ../../nbs/examples/07_adversarial.ipynb #825fcf2c
 def frechet_distance(first: torch.Tensor, second: torch.Tensor) -> float:
     """Between Gaussians fitted to two sets of images, pixel by pixel. Lower is more alike."""
     a, b = first.flatten(1).double(), second.flatten(1).double()
     shared = torch.linalg.eigvals(a.T.cov() @ b.T.cov()).real.clamp(min=0).sqrt().sum()
     return float((a.mean(0) - b.mean(0)).square().sum() + a.var(0).sum() + b.var(0).sum() - 2 * shared)
 
-# %% ../../nbs/examples/07_adversarial.ipynb #e03ae20c
+# %% ../../nbs/examples/07_adversarial.ipynb #afc96e76
 class Adversarial(Task):
     """The non-saturating loss."""
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MlpDenoiser', 'Diffusion', 'Denoise', 'ShowSamples']
 
-# %% ../../nbs/examples/04_diffusion.ipynb #17f32268
+# %% ../../nbs/examples/04_diffusion.ipynb #dc4c969c
 import math
 from typing import Any
 
@@ -14,12 +14,12 @@ from torch import nn
 from torch.distributed.fsdp import register_fsdp_forward_method
 from torch.nn import functional
 
-from ..config.building import build
+from ..config.instantiate import build
 from ..job.job import Job
 from ..train.callbacks import Callback
 from ..train.task import Task
 
-# %% ../../nbs/examples/04_diffusion.ipynb #93c74534
+# %% ../../nbs/examples/04_diffusion.ipynb #8b136369
 class MlpDenoiser(nn.Module):
     """Residual blocks over the 64 pixels and the noise level."""
 
@@ -36,7 +36,7 @@ class MlpDenoiser(nn.Module):
             hidden = hidden + block(hidden)
         return self.last(hidden)
 
-# %% ../../nbs/examples/04_diffusion.ipynb #863eaab0
+# %% ../../nbs/examples/04_diffusion.ipynb #d20970bf
 class Diffusion(nn.Module):
     """Calling it gives the loss."""
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['sklearn_file', 'digits', 'Mlp']
 
-# %% ../../nbs/examples/00_digits.ipynb #8cdafd7c
+# %% ../../nbs/examples/00_digits.ipynb #a476270a
 import importlib.util
 from pathlib import Path
 from typing import Literal
@@ -15,7 +15,7 @@ import torch
 from torch import nn
 from torch.utils.data import TensorDataset
 
-# %% ../../nbs/examples/00_digits.ipynb #f12ef480
+# %% ../../nbs/examples/00_digits.ipynb #ff91a988
 def sklearn_file(name: str) -> Path:
     """A file of scikit-learn's datasets."""
     spec = importlib.util.find_spec("sklearn")
@@ -35,7 +35,7 @@ def digits(split: Literal["train", "val"] = "train") -> TensorDataset:
     rows = rows[(torch.arange(len(rows)) % 5 == 0) == (split == "val")]
     return TensorDataset(rows[:, :-1].float().view(-1, 1, 8, 8) / 16, rows[:, -1].long())
 
-# %% ../../nbs/examples/00_digits.ipynb #e6ffeb4c
+# %% ../../nbs/examples/00_digits.ipynb #e3740bfb
 class Mlp(nn.Sequential):
     """Two hidden layers.
 

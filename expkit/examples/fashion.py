@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['URL', 'DEBIAN', 'CACHE', 'SHA256', 'fashion', 'Cnn']
 
-# %% ../../nbs/examples/01_fashion.ipynb #9eaea5b1
+# %% ../../nbs/examples/01_fashion.ipynb #d66d0aeb
 import gzip
 import hashlib
 import urllib.request
@@ -17,9 +17,9 @@ import torch
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from ..store.disk import write_whole
+from ..store.fs import atomic_write
 
-# %% ../../nbs/examples/01_fashion.ipynb #b0096f8c
+# %% ../../nbs/examples/01_fashion.ipynb #8862f3d1
 URL = "https://github.com/zalandoresearch/fashion-mnist/raw/master/data/fashion"
 DEBIAN, CACHE = Path("/usr/share/datasets/fashion-mnist"), Path("~/.cache/expkit/fashion-mnist")
 SHA256 = {  # of the unpacked files
@@ -40,7 +40,7 @@ def _download(name: str, folder: Path, url: str) -> None:
     if hashlib.sha256(gzip.decompress(data)).hexdigest() != SHA256[name]:
         raise ValueError(f"The download of {name} does not match its checksum.")
     folder.mkdir(parents=True, exist_ok=True)
-    write_whole(folder / name, data)
+    atomic_write(folder / name, data)
 
 
 def _read(name: str, folder: Path, url: str) -> torch.Tensor:
@@ -66,7 +66,7 @@ def fashion(split: Literal["train", "test"] = "train", root: str | None = None, 
     images, labels = (_read(name, folder, url) for name in SHA256 if name.startswith(prefix))
     return TensorDataset(images[:, None], labels.long())
 
-# %% ../../nbs/examples/01_fashion.ipynb #db9395ab
+# %% ../../nbs/examples/01_fashion.ipynb #20e798d8
 class Cnn(nn.Sequential):
     """Two convolutions with pooling, and two linear layers."""
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PAD', 'START', 'reference_text', 'sentences', 'pad', 'CharModel', 'token_loss', 'NextToken']
 
-# %% ../../nbs/examples/02_language.ipynb #52913fa2
+# %% ../../nbs/examples/02_language.ipynb #3c0d3de7
 import re
 from pydoc_data.topics import topics
 from typing import Any, Literal
@@ -14,10 +14,10 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from ..job.tallies import Mean
+from ..job.evaluation import Mean
 from ..train.task import Task
 
-# %% ../../nbs/examples/02_language.ipynb #2bfe2a7b
+# %% ../../nbs/examples/02_language.ipynb #1edcee4b
 PAD, START = 0, 1
 
 
@@ -36,7 +36,7 @@ def pad(sequences: list[torch.Tensor]) -> torch.Tensor:
     """The collate function."""
     return nn.utils.rnn.pad_sequence(sequences, batch_first=True, padding_value=PAD)
 
-# %% ../../nbs/examples/02_language.ipynb #9e0641f1
+# %% ../../nbs/examples/02_language.ipynb #aadab7f9
 class CharModel(nn.Module):
     """An LSTM whose output layer is tied to its embedding."""
 
@@ -49,7 +49,7 @@ class CharModel(nn.Module):
     def forward(self, ids: torch.Tensor) -> Any:
         return self.out(self.drop(self.norm(self.rnn(self.embed(ids) * self.embed.embedding_dim**0.5)[0])))
 
-# %% ../../nbs/examples/02_language.ipynb #ba6711a5
+# %% ../../nbs/examples/02_language.ipynb #ebd73238
 def token_loss(logits: torch.Tensor, targets: torch.Tensor) -> Mean:
     """Cross-entropy over the tokens that are not padding, weighted by their number."""
     # `cross_entropy` on a batch of sequences has no deterministic kernel on CUDA. On a flat list of tokens it has.

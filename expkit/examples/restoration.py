@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['NoisyPatches', 'Denoiser', 'edge_loss', 'Restore', 'ShowRestored']
 
-# %% ../../nbs/examples/03_restoration.ipynb #12cab019
+# %% ../../nbs/examples/03_restoration.ipynb #2f8d35aa
 from typing import Any, Literal
 
 import numpy as np
@@ -20,7 +20,7 @@ from ..job.job import Job
 from ..train.callbacks import Callback
 from ..train.task import Task
 
-# %% ../../nbs/examples/03_restoration.ipynb #a031508a
+# %% ../../nbs/examples/03_restoration.ipynb #891202cf
 class NoisyPatches(Dataset[dict[str, torch.Tensor]]):
     """Tiles with fresh noise each time. The right quarter of each photograph is held out."""
 
@@ -51,7 +51,7 @@ class Denoiser(nn.Module):
     def forward(self, noisy: torch.Tensor) -> Any:
         return noisy - self.noise(noisy - 0.5)
 
-# %% ../../nbs/examples/03_restoration.ipynb #6e455c0c
+# %% ../../nbs/examples/03_restoration.ipynb #8c3b3e0f
 def edge_loss(restored: torch.Tensor, clean: torch.Tensor) -> torch.Tensor:
     """L1 between the images' horizontal and vertical differences."""
     return torch.stack([functional.l1_loss(restored.diff(dim=d), clean.diff(dim=d)) for d in (2, 3)]).mean()

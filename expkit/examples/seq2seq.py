@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['END', 'WordLoader', 'Speller', 'Spell']
 
-# %% ../../nbs/examples/05_seq2seq.ipynb #07d4887f
+# %% ../../nbs/examples/05_seq2seq.ipynb #1b3b8cee
 import random
 import re
 import zlib
@@ -19,7 +19,7 @@ from torch import nn
 from .language import PAD, START, pad, reference_text, token_loss
 from ..train.task import Task
 
-# %% ../../nbs/examples/05_seq2seq.ipynb #dedd1055
+# %% ../../nbs/examples/05_seq2seq.ipynb #88401e57
 END = 2
 
 
@@ -43,7 +43,7 @@ class WordLoader:
                 "target": pad([torch.tensor([START, *word[::-1], END]) for word in chunk]),
             }
 
-# %% ../../nbs/examples/05_seq2seq.ipynb #bbc03c74
+# %% ../../nbs/examples/05_seq2seq.ipynb #8786e66f
 class Speller(nn.Module):
     """A two-way LSTM reads the word, and a second one attends to it while writing."""
 

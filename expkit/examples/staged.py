@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Staged', 'Inpaint', 'macro_f1', 'Classify']
 
-# %% ../../nbs/examples/06_staged.ipynb #d1452841
+# %% ../../nbs/examples/06_staged.ipynb #3c1cda07
 from collections import OrderedDict
 from typing import Any
 
@@ -13,10 +13,10 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from ..job.tallies import Collect
+from ..job.evaluation import Collect
 from ..train.task import Task
 
-# %% ../../nbs/examples/06_staged.ipynb #6580d624
+# %% ../../nbs/examples/06_staged.ipynb #45fa0db6
 class Staged(nn.Sequential):
     """An `encoder`, and a `head` with 64 outputs to redraw an image or 10 to name it."""
 
@@ -31,7 +31,7 @@ class Inpaint(Task):
     def train_step(self, model: Any, batch: Any) -> torch.Tensor:
         return functional.mse_loss(model(batch[0] * (torch.rand_like(batch[0]) > 1 / 3)), batch[0].flatten(1))
 
-# %% ../../nbs/examples/06_staged.ipynb #a99132df
+# %% ../../nbs/examples/06_staged.ipynb #8d5bc4e4
 def macro_f1(predicted: torch.Tensor, labels: torch.Tensor) -> float:
     """The mean of the classes' F1 scores."""
     pairs = [(predicted == label, labels == label) for label in labels.unique()]

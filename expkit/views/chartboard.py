@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Charts']
 
-# %% ../../nbs/views/10_chartboard.ipynb #74f5a3a2
+# %% ../../nbs/views/10_chartboard.ipynb #da3d6ec5
 import dataclasses
 import itertools
 import threading
@@ -17,7 +17,7 @@ from .charts import Chart
 from .series import Curve, Look, Source, gather_groups
 from .widgets import button, release, row, show, styled
 
-# %% ../../nbs/views/10_chartboard.ipynb #bf3a1e3f
+# %% ../../nbs/views/10_chartboard.ipynb #5b8b5640
 class Charts:
     """The first few charts, and the rest on request. `on_pick` is told the step at which a chart was clicked."""
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['round_ticks', 'runs_low', 'Overlay', 'Chart']
 
-# %% ../../nbs/views/07_charts.ipynb #147f9eb3
+# %% ../../nbs/views/07_charts.ipynb #82521217
 from collections.abc import Callable
 from typing import Any
 
@@ -19,7 +19,7 @@ from .series import Curve, Look, Trace, edit_marks
 from .style import colour, tag
 from .widgets import styled
 
-# %% ../../nbs/views/07_charts.ipynb #7a8c7b5c
+# %% ../../nbs/views/07_charts.ipynb #cd7dcb11
 def round_ticks(values: Rows, *, whole: bool = False, log: bool = False) -> Rows:
     """A few round numbers within the values' range. bqplot's own would be too many, or not round."""
     values = values[np.isfinite(values)]
@@ -53,7 +53,7 @@ def _assign(mark: Any, **values: Any) -> None:
             ):
                 setattr(mark, name, value)
 
-# %% ../../nbs/views/07_charts.ipynb #62e7f94c
+# %% ../../nbs/views/07_charts.ipynb #1c103213
 def runs_low(curves: list[tuple[Rows, Rows]], places: Rows, *, log: bool) -> Rows:
     """For each place on the x axis, whether the curves are in the chart's lower half there."""
     with np.errstate(all="ignore"):
@@ -64,7 +64,7 @@ def runs_low(curves: list[tuple[Rows, Rows]], places: Rows, *, log: bool) -> Row
     middle = min(y.min() for _, y in curves) / 2 + max(y.max() for _, y in curves) / 2
     return np.asarray(np.median([np.interp(places, x, y) for x, y in curves], axis=0) < middle)
 
-# %% ../../nbs/views/07_charts.ipynb #9d47eae9
+# %% ../../nbs/views/07_charts.ipynb #2b9fca09
 class Overlay:
     """What is drawn over the curves: values that are not finite, edits, the picked step, and the bars."""
 
@@ -100,7 +100,7 @@ class Overlay:
             text=np.array([text[:20] for text in edits.values()]),
         )
 
-# %% ../../nbs/views/07_charts.ipynb #67cb5fc9
+# %% ../../nbs/views/07_charts.ipynb #b63f0955
 class Chart:
     """The legend is HTML above the figure, where it covers no curve and can show the latest values."""
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['on_cluster', 'set_and_report', 'Controls']
 
-# %% ../../nbs/views/11_controls.ipynb #92b550c4
+# %% ../../nbs/views/11_controls.ipynb #f03d7059
 import shlex
 import shutil
 from collections.abc import Callable
@@ -13,16 +13,16 @@ from collections.abc import Callable
 import ipywidgets
 
 from ..config.tree import ABSENT, Tree, get
-from ..control.editing import edit
-from ..control.forking import describe_cost
+from ..control.lifecycle.fork import describe_replay
+from ..control.lifecycle.start import edit_run
 from ..control.run import Run
-from ..store.folder import Folder
-from ..store.status import HALTED, SCRIPT, Status
+from ..store.run_folder import RunFolder
+from ..store.status import HALTED_STATES, SCRIPT, Status
 from .live import Actions
 from .style import tag
 from .widgets import row, show, styled
 
-# %% ../../nbs/views/11_controls.ipynb #7f3628ea
+# %% ../../nbs/views/11_controls.ipynb #3dd02e51
 def on_cluster(run: Run) -> bool:
     """A button must not move a submitted run, or a fork of it, onto the login node."""
     return bool(run.slurm_job and shutil.which("sbatch"))
@@ -32,9 +32,9 @@ def set_and_report(run: Run, words: list[str]) -> object:
     """Edit a live run, or resume a halted one with the edit."""
     if not words:
         return UserWarning("Write an edit first, such as `optim.lr=1e-4`.")
-    if run.status in HALTED:
+    if run.status in HALTED_STATES:
         return run.resume(*words, slurm=on_cluster(run)) and "Resumed with the new values."
-    step, remarks = edit(Folder(run.dir), words, None, "saved", None)
+    step, remarks = edit_run(RunFolder(run.dir), words, None, "saved", None)
     text = " ".join([f"The new values hold from step {step:,}.", *map(str, remarks)])
     return UserWarning(text) if remarks else text
 
@@ -73,7 +73,9 @@ class Controls:
     def _show_cost(self) -> None:
         try:
             step = self._chosen_step()
-            self.actions.say("" if step is None or step > self.run.step else describe_cost(Folder(self.run.dir), step))
+            self.actions.say(
+                "" if step is None or step > self.run.step else describe_replay(RunFolder(self.run.dir), step)
+            )
         except ValueError as error:
             self.actions.say(error, "ek-error")
 
@@ -94,10 +96,10 @@ class Controls:
             "Pause": active and state != "paused",
             "Save": active,
             "Validate": active,
-            "Stop": state not in HALTED,
+            "Stop": state not in HALTED_STATES,
         }
-        allowed |= {"Resume": state == "paused" or (state in HALTED and state != "finished" and resumable)}
-        allowed |= {"Set": active or (state in HALTED and resumable), "Fork": resumable}
+        allowed |= {"Resume": state == "paused" or (state in HALTED_STATES and state != "finished" and resumable)}
+        allowed |= {"Set": active or (state in HALTED_STATES and resumable), "Fork": resumable}
         for name, made in self.buttons.items():
             made.disabled = not allowed[name] or made in self.actions.busy
         own = [key for key in status.live_keys if get(config, key) is not ABSENT]

@@ -5,19 +5,19 @@
 # %% auto #0
 __all__ = ['Dashboard']
 
-# %% ../../nbs/views/15_dashboard.ipynb #1b25e6aa
+# %% ../../nbs/views/15_dashboard.ipynb #addf53e6
 import collections
 
 import ipywidgets
 
 from ..config.tree import Tree
-from ..control.comparing import compare
+from ..control.compare import compare
 from ..control.run import Run
-from ..store.folder import Folder
 from ..store.journal import Journal
 from ..store.logs import LogTail
 from ..store.media import MediaTail
-from ..store.status import HALTED, Status, read_status
+from ..store.run_folder import RunFolder
+from ..store.status import HALTED_STATES, Status, read_status
 from . import panels
 from .chartboard import Charts
 from .controls import Controls
@@ -31,13 +31,13 @@ from .style import tag
 from .toolbox import Toolbox
 from .widgets import release, row, show, styled
 
-# %% ../../nbs/views/15_dashboard.ipynb #6369fba1
+# %% ../../nbs/views/15_dashboard.ipynb #8a215a08
 class Dashboard(LiveView):
     """Status, controls, charts, media, checkpoints, edits, resources and the log."""
 
     def __init__(self, run: Run) -> None:
         super().__init__()
-        self.run, self.folder, self.source, self.seen = run, Folder(run.dir), Source(run), Status()
+        self.run, self.folder, self.source, self.seen = run, RunFolder(run.dir), Source(run), Status()
         self.logs = LogTail(self.folder, back=20_000)
         self.lines: collections.deque[str] = collections.deque(maxlen=60)
         self.config: Tree = {}
@@ -59,7 +59,9 @@ class Dashboard(LiveView):
         )
 
     def _compare_with(self, fork: Run) -> None:
-        earlier = [run for view in self.forks.children for run in view.comparison.runs[1:] if Folder(run.dir).exists()]
+        earlier = [
+            run for view in self.forks.children for run in view.comparison.runs[1:] if RunFolder(run.dir).exists()
+        ]
         old, self.forks.children = self.forks.children, [ComparisonView(compare(self.run, *earlier[-6:], fork))]
         release(old)
 
@@ -70,7 +72,7 @@ class Dashboard(LiveView):
         self.trouble.value, end = panels.trouble(status), status.replaying or status.total
         self.bar.value = status.step / end if end else 0
         show(self.bar, end)
-        if status != self.seen or status.state not in HALTED:
+        if status != self.seen or status.state not in HALTED_STATES:
             self.source.update()
             if entries != self.source.entries:
                 self.config = Journal(self.folder).config()
@@ -83,7 +85,7 @@ class Dashboard(LiveView):
             self.tail.value = tag("div", "Log", "ek-heading") + panels.log_tail(list(self.lines))
         self.controls.update(status, self.config)
         self.shelf.update(*self.source.monitored)
-        self.seen, self.phase = status, status.state in HALTED and status.state
+        self.seen, self.phase = status, status.state in HALTED_STATES and status.state
 
     def still(self) -> dict[str, str]:
         return still_run(self.run, self.source, self.kind)

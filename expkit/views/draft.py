@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['look_over', 'Draft', 'effect_of', 'command_for']
 
-# %% ../../nbs/views/17_draft.ipynb #157cc3c8
+# %% ../../nbs/views/17_draft.ipynb #88435838
 import copy
 import shlex
 from pathlib import Path
@@ -13,25 +13,21 @@ from typing import Any
 
 from omegaconf import DictConfig
 
-from ..config.catalog import is_for_fit, schema_options, target_options
 from ..config.errors import ConfigError
 from ..config.files import check_keys, read_sources, read_text
-from ..config.loading import files_of, load_config, remember_files
-from ..config.overrides import overrides_between, read_override
-from ..config.parse import dump_yaml, parse_yaml
-from ..config.reads import changed_keys, is_within
-from ..config.resolving import peek, reads_environment, resolve, to_config
-from ..config.rewriting import rewrite, save_config
+from ..config.interpolation import changed_keys, is_within, reads_environment, resolve, to_config, try_resolve
+from ..config.loading import files_of, load_config, overrides_between, parse_override, remember_files
 from ..config.schema import Option
-from ..config.tree import ABSENT, REQUIRED, Tree, differences, get, is_interpolation, leaves, merge, plain, put
-from ..config.values import show_value
-from ..control.checking import check_config
-from ..control.detecting import fit_use
+from ..config.tree import ABSENT, REQUIRED, Tree, differences, get, is_interpolation, leaves, merge, put, to_plain
+from ..config.values import format_value, is_fit_config, schema_options, target_options
+from ..config.yaml_io import dump_yaml, parse_yaml
+from ..config.yaml_roundtrip import rewrite_yaml, save_config
+from ..control.lifecycle.preflight import check_config, detect_fit_use
 from ..control.run import Run
-from ..store.folder import Folder
 from ..store.journal import Journal
+from ..store.run_folder import RunFolder
 
-# %% ../../nbs/views/17_draft.ipynb #3899b94a
+# %% ../../nbs/views/17_draft.ipynb #758ad888
 def look_over(tree: Tree, original: Tree) -> tuple[dict[str, str], dict[str, str]]:
     """By key, the errors and the remarks."""
     errors, remarks, cfg = dict[str, str](), dict[str, str](), None
@@ -44,19 +40,19 @@ def look_over(tree: Tree, original: Tree) -> tuple[dict[str, str], dict[str, str
                 remarks[key] = "= (from the environment)" if reads_environment(tree, key) else f"= {found!r:.200}"
             except ConfigError as error:
                 remarks[key] = error.cause
-                if value != get(original, key) or peek(original, key) is not ABSENT:
+                if value != get(original, key) or try_resolve(original, key) is not ABSENT:
                     errors[key] = error.cause
     return errors, remarks
 
-# %% ../../nbs/views/17_draft.ipynb #cf462dd2
+# %% ../../nbs/views/17_draft.ipynb #e02ed574
 class Draft:
     """The config is checked as a launch of `fn` would check it, with `launch_keys` merged in. `cfg` may be a run."""
 
     def __init__(self, cfg: Any, *, fn: Any = None, launch_keys: Tree | None = None) -> None:
         self.run = cfg if isinstance(cfg, Run) else None
-        self.journal = Journal(Folder(cfg.dir)) if self.run else None
+        self.journal = Journal(RunFolder(cfg.dir)) if self.run else None
         loaded = load_config(self.journal.config() if self.journal else cfg)
-        self.original: Tree = plain(loaded)
+        self.original: Tree = to_plain(loaded)
         self.tree, self.files = copy.deepcopy(self.original), files_of(loaded)
         self.fn, self.launch_keys = fn, launch_keys or {}
         self.file_text = self.text = self._source_text()
@@ -105,10 +101,10 @@ class Draft:
         """Read `text` as an override of the original value would be read."""
         old = get(self.original, key)
         try:
-            if old is not ABSENT and text == show_value(old):
+            if old is not ABSENT and text == format_value(old):
                 return self.set(key, old)
             put(base := copy.deepcopy(self.tree), key, None if old is ABSENT else old)
-            value = read_override(base, key, text, imports=key.rpartition(".")[0] in self.asked)
+            value = parse_override(base, key, text, imports=key.rpartition(".")[0] in self.asked)
             to_config({"value": value})
         except ConfigError as error:
             self.typed[key] = text, error.cause
@@ -130,7 +126,7 @@ class Draft:
 
     def yaml(self) -> str:
         """The config as text, with the file's comments."""
-        return self.typed[""][0] if "" in self.typed else rewrite(self.text, self.tree) or dump_yaml(self.tree)
+        return self.typed[""][0] if "" in self.typed else rewrite_yaml(self.text, self.tree) or dump_yaml(self.tree)
 
     def check(self) -> None:
         """Fill `errors`, which block a launch, and `remarks`: what each interpolation comes to."""
@@ -140,23 +136,23 @@ class Draft:
         self.errors |= {key: error for key, error in found.items() if key not in self.typed}
         try:
             if not self.errors:
-                fit = (self.journal.use if self.journal else fit_use(self.fn, self.tree)).get("fit")
+                fit = (self.journal.fit_usage if self.journal else detect_fit_use(self.fn, self.tree)).get("fit")
                 fit = None if fit == "alone" and not self._is_for_fit() else fit
                 check_config(merge(self.tree, self.launch_keys), {}, fit)
         except ConfigError as error:
             self.errors[error.key or ""] = error.cause
 
     def _is_for_fit(self) -> bool:
-        return is_for_fit(self.tree) and "model" in self.tree and bool(get(self.tree, "data.train", None))
+        return is_fit_config(self.tree) and "model" in self.tree and bool(get(self.tree, "data.train", None))
 
     def save(self, path: Path) -> None:
         """Write the config, which from then on counts as unchanged."""
         inherits = "_base_" in self.file_text
-        self.file_text = save_config(path, plain(self.value), self.file_text if inherits else self.text)
+        self.file_text = save_config(path, to_plain(self.value), self.file_text if inherits else self.text)
         self.original, self.files = copy.deepcopy(self.tree), [path.resolve()]
         self.text = self._source_text()
 
-# %% ../../nbs/views/17_draft.ipynb #b0086c60
+# %% ../../nbs/views/17_draft.ipynb #f896ffc2
 def effect_of(draft: Draft, key: str) -> str:
     """For a run: `live` if an edit of the key is made in place, and `restarts` if it has been edited and is not."""
     if not draft.run or (not draft.is_changed(key) and not is_within(key, draft.live_keys)):

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['changes_table', 'Pages', 'ConfigEditor']
 
-# %% ../../nbs/views/21_editor.ipynb #98401547
+# %% ../../nbs/views/21_editor.ipynb #9e9e2976
 import inspect
 import shlex
 from collections.abc import Callable
@@ -16,13 +16,13 @@ import ipywidgets
 from omegaconf import DictConfig
 
 from ..config.errors import ConfigError
-from ..config.overrides import overrides_between
-from ..config.tree import differences, plain
-from ..control.comparing import compare
-from ..control.launching import launch
+from ..config.loading import overrides_between
+from ..config.tree import differences, to_plain
+from ..control.compare import compare
+from ..control.launch import launch
 from ..control.run import Run
-from ..control.sweeping import sweep
-from ..store.disk import RunError
+from ..control.sweep import sweep
+from ..store.fs import RunError
 from .controls import on_cluster, set_and_report
 from .draft import Draft, command_for
 from .filebar import FileBar
@@ -33,13 +33,13 @@ from .showing import view_of
 from .style import STYLE, table, tag
 from .widgets import button, release, row, styled
 
-# %% ../../nbs/views/21_editor.ipynb #79452f13
+# %% ../../nbs/views/21_editor.ipynb #e9c1c289
 def changes_table(draft: Draft) -> str:
     """Each key that differs from the original, with both values."""
     rows = [[key, *map(shown, values)] for key, *values in differences(draft.original, draft.tree)]
     return table(["key", "was", "now"], rows) if rows else "Nothing has changed."
 
-# %% ../../nbs/views/21_editor.ipynb #a7aad9e6
+# %% ../../nbs/views/21_editor.ipynb #5a892586
 class Pages:
     """`changed` is called after each edit."""
 
@@ -73,7 +73,7 @@ class Pages:
             self.changes.value = changes_table(draft) + tag("pre", command_for(draft), "ek-command")
         self.changed()
 
-# %% ../../nbs/views/21_editor.ipynb #66e8aa86
+# %% ../../nbs/views/21_editor.ipynb #60e6d23c
 class ConfigEditor(ipywidgets.VBox):  # type: ignore[misc]
     """A form for a config. `value` is the `DictConfig`, and raises `ConfigError` while a field cannot be read.
 
@@ -139,7 +139,7 @@ class ConfigEditor(ipywidgets.VBox):  # type: ignore[misc]
         release([view for view in old if view not in self._dashboard.children])
 
     def _words(self) -> list[str]:
-        return overrides_between(self._draft.original, plain(self.value))
+        return overrides_between(self._draft.original, to_plain(self.value))
 
     def _on_apply(self) -> object:
         assert self.run

@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = ['missing_packages', 'require_lab']
 
-# %% ../../nbs/views/00_extra.ipynb #43af6c62
+# %% ../../nbs/views/00_extra.ipynb #eb566d68
 import importlib.util
 
-# %% ../../nbs/views/00_extra.ipynb #296b0536
+# %% ../../nbs/views/00_extra.ipynb #58d59e89
 def missing_packages() -> list[str]:
     """Those of the extra that are not installed."""
     return [name for name in ("ipywidgets", "bqplot") if importlib.util.find_spec(name) is None]

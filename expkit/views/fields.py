@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['make_control', 'Field']
 
-# %% ../../nbs/views/18_fields.ipynb #1df623ff
+# %% ../../nbs/views/18_fields.ipynb #82521217
 from collections.abc import Callable
 from typing import Any
 
@@ -13,22 +13,24 @@ import ipywidgets
 
 from ..config.schema import Option
 from ..config.tree import ABSENT, get
-from ..config.values import show_value
+from ..config.values import format_value
 from .draft import Draft, effect_of
 from .style import tag
 from .widgets import button, show, styled
 
-# %% ../../nbs/views/18_fields.ipynb #b9bbaa4a
+# %% ../../nbs/views/18_fields.ipynb #959efcd0
 def make_control(value: Any, option: Option, **look: Any) -> Any:
     """A dropdown for fixed choices, a checkbox for a switch, and a text box for all else."""
     choices = (True, False, None) if set(option.kinds) == {bool, type(None)} else option.choices
     if any(value == choice and type(value) is type(choice) for choice in choices):
-        return ipywidgets.Dropdown(options=[show_value(choice) for choice in choices], value=show_value(value), **look)
+        return ipywidgets.Dropdown(
+            options=[format_value(choice) for choice in choices], value=format_value(value), **look
+        )
     if isinstance(value, bool) and option.kinds in ((Any,), (bool,)):
         return ipywidgets.Checkbox(value=value, indent=False, **look)
-    return ipywidgets.Text(value=show_value(value), **look)
+    return ipywidgets.Text(value=format_value(value), **look)
 
-# %% ../../nbs/views/18_fields.ipynb #4c31e9a1
+# %% ../../nbs/views/18_fields.ipynb #67f6dcf5
 class Field:
     """`changed` is called after each edit, with whether keys came or went."""
 
@@ -46,14 +48,14 @@ class Field:
 
     def _on_edit(self, change: Any) -> None:
         if not self.quiet:
-            self.draft.type(self.key, show_value(change.new) if isinstance(change.new, bool) else change.new)
+            self.draft.type(self.key, format_value(change.new) if isinstance(change.new, bool) else change.new)
             self.changed(False)
 
     def reset(self) -> None:
         self.draft.set(self.key, old := get(self.draft.original, self.key))
         in_place = isinstance(self.control, ipywidgets.Text) and old is not ABSENT and not isinstance(old, dict)
         if in_place:
-            self.quiet, self.control.value = True, show_value(old)
+            self.quiet, self.control.value = True, format_value(old)
             self.quiet = False
         self.changed(not in_place)
 

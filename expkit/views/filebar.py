@@ -5,20 +5,19 @@
 # %% auto #0
 __all__ = ['FileBar']
 
-# %% ../../nbs/views/20_filebar.ipynb #853bb6da
+# %% ../../nbs/views/20_filebar.ipynb #82521217
 from collections.abc import Callable
 from pathlib import Path
 
 import ipywidgets
 
 from ..config.errors import ConfigError
-from ..config.files import read_sources, read_text
-from ..config.project import find_project
+from ..config.files import find_project, read_sources, read_text
 from .draft import Draft
 from .style import tag
 from .widgets import button, styled
 
-# %% ../../nbs/views/20_filebar.ipynb #38eb1add
+# %% ../../nbs/views/20_filebar.ipynb #c2043089
 class FileBar:
     """`draft` gives the current draft, and `load` replaces it by a file's."""
 

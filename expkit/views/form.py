@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PAGE', 'is_section', 'field_keys', 'Section', 'Form']
 
-# %% ../../nbs/views/19_form.ipynb #06bed561
+# %% ../../nbs/views/19_form.ipynb #0918aecd
 import copy
 import functools
 from collections.abc import Callable, Iterator
@@ -13,16 +13,15 @@ from typing import Any
 
 import ipywidgets
 
-from ..config.catalog import target_of
 from ..config.errors import ConfigError
-from ..config.tree import ABSENT, children, get, join
-from ..config.values import show_value
+from ..config.tree import ABSENT, children, get, join_key
+from ..config.values import format_value, target_of
 from .draft import Draft
 from .fields import Field
 from .style import tag
 from .widgets import button, release, show, styled
 
-# %% ../../nbs/views/19_form.ipynb #1d4a7903
+# %% ../../nbs/views/19_form.ipynb #ab0be990
 PAGE = 60
 
 
@@ -36,9 +35,9 @@ def field_keys(node: Any, key: str = "") -> Iterator[str]:
     if not is_section(node):
         yield key
     for label, name in children(node).items() if is_section(node) else ():
-        yield from field_keys(node[name], join(key, label))
+        yield from field_keys(node[name], join_key(key, label))
 
-# %% ../../nbs/views/19_form.ipynb #70138eb7
+# %% ../../nbs/views/19_form.ipynb #650bcb13
 class Section:
     """A heading that folds, with the fields and sections under it."""
 
@@ -66,7 +65,7 @@ class Section:
         node = get(self.draft.tree, self.key)
         names, rows = list(children(node).items()), list(self.body.children)
         for label, name in names[self.made : self.made + PAGE]:
-            key = join(self.key, label)
+            key = join_key(self.key, label)
             rows.insert(
                 len(rows) - bool(self.made),
                 Section(self.form, key, label).widget if is_section(node[name]) else self.form.field(key, label),
@@ -100,10 +99,12 @@ class Section:
 
     def _add(self, name: str, option: Any) -> None:
         inner = (
-            option.default is None and self.draft.options(join(self.key, name)) and not isinstance(option.default, list)
+            option.default is None
+            and self.draft.options(join_key(self.key, name))
+            and not isinstance(option.default, list)
         )
-        self.form.opened[join(self.key, name)] = True
-        self.form.set(join(self.key, name), {} if inner or isinstance(option.default, dict) else option.default)
+        self.form.opened[join_key(self.key, name)] = True
+        self.form.set(join_key(self.key, name), {} if inner or isinstance(option.default, dict) else option.default)
 
     def _ask(self) -> None:
         try:
@@ -119,7 +120,7 @@ class Section:
         wrong = any(key.startswith(f"{self.key}.") or key == self.key for key in self.draft.errors)
         self.fold.description = self.label + (" (error)" if wrong else " •" if self.draft.is_changed(self.key) else "")
 
-# %% ../../nbs/views/19_form.ipynb #296bb1ff
+# %% ../../nbs/views/19_form.ipynb #8066cf9b
 class Form:
     """`changed` is called after each edit, with whether the form must be built again."""
 
@@ -149,7 +150,7 @@ class Form:
         keys, words = list(field_keys(self.draft.tree)), self.search.value.lower().split()
         self.small, self.stale = len(keys) <= PAGE, False
         if words:
-            found = [k for k in keys if all(w in f"{k} {show_value(get(self.draft.tree, k))}".lower() for w in words)]
+            found = [k for k in keys if all(w in f"{k} {format_value(get(self.draft.tree, k))}".lower() for w in words)]
             count = f"{len(found)} of {len(keys)} fields match." + " The first 30 are shown." * (len(found) > 30)
             rows = [ipywidgets.HTML(tag("span", count, "ek-quiet")), *(self.field(key, key) for key in found[:30])]
             self.content.children = [styled(ipywidgets.VBox(rows), "ek-found")]

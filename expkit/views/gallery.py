@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['Gallery']
 
-# %% ../../nbs/views/08_gallery.ipynb #fb578c02
+# %% ../../nbs/views/08_gallery.ipynb #5281ea4c
 import ipywidgets
 
 from ..store.media import Media
 from .panels import media_figure
 from .widgets import show, styled
 
-# %% ../../nbs/views/08_gallery.ipynb #7c99659d
+# %% ../../nbs/views/08_gallery.ipynb #dfddb777
 class Gallery:
     """For each name, the latest item up to the chosen step."""
 

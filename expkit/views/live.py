@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Actions', 'LiveView']
 
-# %% ../../nbs/views/09_live.ipynb #f73adde9
+# %% ../../nbs/views/09_live.ipynb #3f1628f2
 import secrets
 import threading
 import time
@@ -17,7 +17,7 @@ import ipywidgets
 from .style import STYLE, tag
 from .widgets import button, release
 
-# %% ../../nbs/views/09_live.ipynb #7cf26157
+# %% ../../nbs/views/09_live.ipynb #f7195207
 class Actions:
     """A group of buttons that report in one place."""
 
@@ -55,7 +55,7 @@ class Actions:
         self.armed = None
         return action()
 
-# %% ../../nbs/views/09_live.ipynb #5f61933f
+# %% ../../nbs/views/09_live.ipynb #17e48b3e
 class LiveView(ipywidgets.VBox):  # type: ignore[misc]
     """Subclasses write `refresh` and `still`, and call `start`. `close()` ends the thread and frees the widgets."""
 

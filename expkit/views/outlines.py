@@ -5,13 +5,12 @@
 # %% auto #0
 __all__ = ['smoothed', 'Outline', 'thin']
 
-# %% ../../nbs/views/02_outlines.ipynb #32430002
+# %% ../../nbs/views/02_outlines.ipynb #465e3273
 import numpy as np
 
-from ..store.curves import extended
-from ..store.metrics import POINT, Rows
+from ..store.metrics import POINT, Rows, extend_rows
 
-# %% ../../nbs/views/02_outlines.ipynb #f3c96fe5
+# %% ../../nbs/views/02_outlines.ipynb #ae1a3f81
 def _extremes(values: Rows, size: int) -> Rows:
     """Three indices for each stretch of `size` values."""
     stretches = np.pad(values, (0, -len(values) % size), "edge").reshape(-1, size)
@@ -30,7 +29,7 @@ def smoothed(points: Rows, smoothing: float) -> Rows:
     result["value"] = np.where(finite, means, np.nan)
     return result
 
-# %% ../../nbs/views/02_outlines.ipynb #2b55d8ad
+# %% ../../nbs/views/02_outlines.ipynb #c6b80333
 class Outline:
     """Of one curve from index `start` on. Whoever changes the curve lowers `valid` to the first changed index."""
 
@@ -43,7 +42,7 @@ class Outline:
         valid, self.valid = min(self.valid, len(points)), len(points)
         if self.smoothing and valid < len(points):
             lead = min(valid, int(20 / (1 - self.smoothing)))
-            self.smooth = extended(self.smooth, valid, smoothed(points[valid - lead :], self.smoothing)[lead:])
+            self.smooth = extend_rows(self.smooth, valid, smoothed(points[valid - lead :], self.smoothing)[lead:])
         points = (self.smooth[: len(points)] if self.smoothing else points)[self.start :]
         if len(points) <= self.limit:
             self.size = 0

@@ -5,12 +5,12 @@
 # %% auto #0
 __all__ = ['ComparisonView']
 
-# %% ../../nbs/views/14_overlay.ipynb #dd6434a3
+# %% ../../nbs/views/14_overlay.ipynb #5281ea4c
 import ipywidgets
 
-from ..control.comparing import Comparison
-from ..store.folder import Folder
-from ..store.status import HALTED, read_status
+from ..control.compare import Comparison
+from ..store.run_folder import RunFolder
+from ..store.status import HALTED_STATES, read_status
 from . import panels
 from .chartboard import Charts
 from .live import LiveView
@@ -18,7 +18,7 @@ from .series import Source
 from .still import still_comparison
 from .widgets import row, styled
 
-# %% ../../nbs/views/14_overlay.ipynb #ae82f300
+# %% ../../nbs/views/14_overlay.ipynb #000812ea
 class ComparisonView(LiveView):
     """The curves of all runs in one set of charts, and below them what differs in config and code."""
 
@@ -31,7 +31,7 @@ class ComparisonView(LiveView):
         self.start(row(self.head, self.close_button()), self.trouble, self.charts.widget, diffs)
 
     def refresh(self) -> None:
-        statuses = [read_status(Folder(source.run.dir)) for source in self.sources]
+        statuses = [read_status(RunFolder(source.run.dir)) for source in self.sources]
         lines = (
             panels.headline(s.label, status) + panels.lineage(s.run)
             for s, status in zip(self.sources, statuses, strict=True)
@@ -45,7 +45,11 @@ class ComparisonView(LiveView):
                 panels.config_diff(self.comparison),
                 panels.code_diff(self.comparison.code_diff()),
             )
-        self.versions, self.phase, self.trouble.value = versions, all(status.state in HALTED for status in statuses), ""
+        self.versions, self.phase, self.trouble.value = (
+            versions,
+            all(status.state in HALTED_STATES for status in statuses),
+            "",
+        )
 
     def still(self) -> dict[str, str]:
         return still_comparison(self.comparison, self.sources, self.kind)

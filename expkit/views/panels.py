@@ -6,7 +6,7 @@
 __all__ = ['headline', 'lineage', 'shown', 'edit_table', 'usage_table', 'own_frames', 'folded', 'trouble', 'checkpoint_cells',
            'checkpoint_table', 'log_tail', 'runs_table', 'used_columns', 'config_diff', 'code_diff', 'media_figure']
 
-# %% ../../nbs/views/04_panels.ipynb #c0639bce
+# %% ../../nbs/views/04_panels.ipynb #a7f4ed12
 import base64
 import contextlib
 import re
@@ -16,24 +16,22 @@ from PIL import Image
 
 import expkit
 from ..config.tree import ABSENT
-from ..config.values import show_value
-from ..control.comparing import Comparison
-from ..control.overview import Row, config_columns
-from ..control.record import RunRecord
-from ..control.summary import file_size, progress, shown_cell
-from ..store.checkpoints import Checkpoint, ranked
-from ..store.foreign import ScriptFile
+from ..config.values import format_value
+from ..control.compare import Comparison
+from ..control.run import RunRecord
+from ..control.table import Row, config_columns, format_cell, format_progress, format_size
+from ..store.checkpoint.reader import Checkpoint, ScriptCheckpoint, best_first
 from ..store.journal import Edit
-from ..store.logs import brief
+from ..store.logs import shorten_log_line
 from ..store.media import Media
 from ..store.status import Status
 from .style import COLOURS, table, tag
 
-# %% ../../nbs/views/04_panels.ipynb #f350659f
+# %% ../../nbs/views/04_panels.ipynb #e63b3c5e
 def headline(name: str, status: Status) -> str:
     """The run's name, state and progress."""
     kind = f"ek-state ek-{status.state}" if status.state.isalpha() else "ek-state"
-    return tag("span", name, "ek-title") + tag("span", status.state, kind) + tag("span", progress(status))
+    return tag("span", name, "ek-title") + tag("span", status.state, kind) + tag("span", format_progress(status))
 
 
 def lineage(run: RunRecord) -> str:
@@ -46,7 +44,7 @@ def lineage(run: RunRecord) -> str:
 
 
 def shown(value: object) -> str:
-    return "(not set)" if value is ABSENT else show_value(value)[:120]
+    return "(not set)" if value is ABSENT else format_value(value)[:120]
 
 
 def edit_table(edits: list[Edit]) -> str:
@@ -63,7 +61,7 @@ def usage_table(usage: list[dict[str, float]]) -> str:
         [
             rank,
             *(
-                "" if n not in figures else file_size(figures[n]) if "memory" in n else f"{figures[n]:.0f}%"
+                "" if n not in figures else format_size(figures[n]) if "memory" in n else f"{figures[n]:.0f}%"
                 for n in known
             ),
         ]
@@ -104,22 +102,22 @@ def trouble(status: Status) -> str:
         parts += [tag("div", "Its processes vanished. Resume goes on from the last checkpoint.", "ek-error")]
     return "".join(parts) + (tag("pre", status.stall) if status.stall else "")
 
-# %% ../../nbs/views/04_panels.ipynb #05536747
+# %% ../../nbs/views/04_panels.ipynb #afd0352e
 def checkpoint_cells(checkpoint: Checkpoint, monitor: str | None, *, best: bool, last: bool) -> list[object]:
     """Its step, monitored value, size and marks."""
     value, marks = (
         checkpoint.metrics.get(monitor or ""),
         ["best"] * best + ["last"] * last + ["pinned"] * checkpoint.pinned,
     )
-    marks = [checkpoint.path.name] if isinstance(checkpoint, ScriptFile) else marks
-    return [checkpoint.step, "" if value is None else f"{value:.5g}", file_size(checkpoint.size), ", ".join(marks)]
+    marks = [checkpoint.path.name] if isinstance(checkpoint, ScriptCheckpoint) else marks
+    return [checkpoint.step, "" if value is None else f"{value:.5g}", format_size(checkpoint.size), ", ".join(marks)]
 
 
 def checkpoint_table(checkpoints: list[Checkpoint], monitor: str | None, mode: str) -> str:
     """Newest first, with the best marked."""
     if not checkpoints:
         return tag("div", "None yet.", "ek-quiet")
-    best, rows = ranked(checkpoints, monitor, mode)[:1], []
+    best, rows = best_first(checkpoints, monitor, mode)[:1], []
     for checkpoint in sorted({*checkpoints[-100:], *best}, key=lambda c: -c.step):
         cells = checkpoint_cells(checkpoint, monitor, best=checkpoint in best, last=checkpoint is checkpoints[-1])
         rows.append([(cell, "ek-best" if checkpoint in best else "") for cell in cells])
@@ -128,15 +126,15 @@ def checkpoint_table(checkpoints: list[Checkpoint], monitor: str | None, mode: s
 
 def log_tail(lines: list[str]) -> str:
     """In a box that stays scrolled to its end."""
-    return f'<div class="ek-scroll ek-tail">{tag("pre", chr(10).join(brief(line)[:500] for line in lines))}</div>'
+    return f'<div class="ek-scroll ek-tail">{tag("pre", chr(10).join(shorten_log_line(line)[:500] for line in lines))}</div>'
 
-# %% ../../nbs/views/04_panels.ipynb #988a77fe
+# %% ../../nbs/views/04_panels.ipynb #6f8caf6d
 def runs_table(rows: list[Row], columns: list[str]) -> str:
     """These columns of the first rows."""
     limit = 200
     kinds = [f"ek-state ek-{row['status']}" * str(row["status"]).isalpha() for row in rows]
     cells = (
-        [(shown_cell(row, c)[:200], kind * (c == "status")) for c in columns]
+        [(format_cell(row, c)[:200], kind * (c == "status")) for c in columns]
         for row, kind in zip(rows[:limit], kinds, strict=False)
     )
     more = tag("div", f"{len(rows) - limit} more. A filter narrows them down.", "ek-quiet") * (len(rows) > limit)
@@ -146,7 +144,7 @@ def runs_table(rows: list[Row], columns: list[str]) -> str:
 def used_columns(rows: list[Row]) -> list[str]:
     """Those in which any run has a value."""
     columns = ["name", "status", "step", "best", "tags", "parent", *config_columns(rows), "size", "started", "note"]
-    return [column for column in columns if any(shown_cell(row, column) for row in rows)]
+    return [column for column in columns if any(format_cell(row, column) for row in rows)]
 
 
 def config_diff(comparison: Comparison) -> str:
@@ -174,7 +172,7 @@ def code_diff(diff: str) -> str:
     )
     return tag("div", "Code", "ek-heading") + body
 
-# %% ../../nbs/views/04_panels.ipynb #f7b3398d
+# %% ../../nbs/views/04_panels.ipynb #0ba2b3e3
 _MAX_MEDIA = 3_000_000
 
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['chart_groups', 'Source', 'Curve', 'gather_groups', 'Look', 'Trace', 'edit_marks']
 
-# %% ../../nbs/views/03_series.ipynb #b2d4f6f6
+# %% ../../nbs/views/03_series.ipynb #9ffc27d9
 import bisect
 import functools
 from collections.abc import Iterable
@@ -13,28 +13,27 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..control.record import RunRecord, monitored
-from ..control.summary import by_interest
-from ..store.curves import Curves
-from ..store.folder import Folder
+from ..control.run import RunRecord, monitored_metric
+from ..control.table import metric_sort_key
 from ..store.journal import Edit, Journal
-from ..store.metrics import Rows
+from ..store.metrics import Curves, Rows
+from ..store.run_folder import RunFolder
 from .outlines import Outline
 
-# %% ../../nbs/views/03_series.ipynb #5672e387
+# %% ../../nbs/views/03_series.ipynb #c2765ccb
 def chart_groups(names: Iterable[str], monitor: str | None = None) -> dict[str, list[str]]:
     """By title, with the monitored metric next after the loss. `train/loss` and `val/loss` share a chart."""
     groups: dict[str, list[str]] = {}
-    for name in sorted(names, key=lambda name: (not name.endswith("loss"), name != monitor, by_interest(name))):
+    for name in sorted(names, key=lambda name: (not name.endswith("loss"), name != monitor, metric_sort_key(name))):
         groups.setdefault("lr" if "lr" in name.split("/") else name.rpartition("/")[2], []).append(name)
     return {title: sorted(members) for title, members in groups.items()}
 
-# %% ../../nbs/views/03_series.ipynb #ffdaa7d7
+# %% ../../nbs/views/03_series.ipynb #cc270579
 class Source:
     """`update` reads what is new."""
 
     def __init__(self, run: RunRecord, label: str | None = None) -> None:
-        self.run, self.label, self.curves = run, label or run.name, Curves(Folder(run.dir))
+        self.run, self.label, self.curves = run, label or run.name, Curves(RunFolder(run.dir))
         self.starts, self.offsets = np.zeros(1, int), np.zeros(1)
         self.edits: list[Edit] = []
         self.edits_by_step: list[Edit] = []
@@ -47,7 +46,11 @@ class Source:
         for (name, _), outline in self.outlines.items():
             outline.valid = min(outline.valid, self.curves.untouched.get(name, outline.valid))
         if self.entries != len(journal.entries):
-            self.entries, self.edits, self.monitored = len(journal.entries), journal.edits, monitored(journal.folder)
+            self.entries, self.edits, self.monitored = (
+                len(journal.entries),
+                journal.edits,
+                monitored_metric(journal.folder),
+            )
             self.edits_by_step = sorted(self.edits, key=lambda edit: edit.step)
         if changed and self.curves.points and len(longest := max(self.curves.points.values(), key=len)):
             self.starts = np.unique([0, *(attempt["step"] for attempt in journal.attempts)])
@@ -101,7 +104,7 @@ def gather_groups(sources: list[Source], names: list[str] | None = None) -> dict
         for name in order
     }
 
-# %% ../../nbs/views/03_series.ipynb #cab82ace
+# %% ../../nbs/views/03_series.ipynb #f59bd53f
 @dataclass(frozen=True, kw_only=True)
 class Look:
     """`smoothing` is the weight that a moving average gives to the past. `window` is a range on the x axis."""

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['NEW', 'kernel_models', 'load_weights', 'Shelf']
 
-# %% ../../nbs/views/12_shelf.ipynb #666faf22
+# %% ../../nbs/views/12_shelf.ipynb #0d3d474a
 import heapq
 import sys
 from collections.abc import Callable
@@ -13,20 +13,22 @@ from typing import Any
 
 import ipywidgets
 
-from ..control.cleaning import delete_checkpoint
-from ..control.run import Run
-from ..store.checkpoint_index import CheckpointIndex
-from ..store.checkpoints import Checkpoint
-from ..store.folder import Folder
-from ..store.foreign import ScriptFile
-from ..store.keys import clean_state, load_clean, mismatches
-from ..store.likeness import changed_classes
+from ..control.run import Run, delete_checkpoint
+from ..store.checkpoint.reader import Checkpoint, ScriptCheckpoint
+from expkit.store.checkpoint.state_dict import (
+    changed_classes,
+    clean_state_dict,
+    load_clean_state_dict,
+    state_dict_mismatches,
+)
+from ..store.checkpoint.writer import CheckpointIndex
+from ..store.run_folder import RunFolder
 from .live import Actions
 from .panels import checkpoint_cells
 from .style import tag
 from .widgets import release, row, show, styled
 
-# %% ../../nbs/views/12_shelf.ipynb #b6a03920
+# %% ../../nbs/views/12_shelf.ipynb #dded4e56
 NEW = "a new variable"
 
 
@@ -50,16 +52,18 @@ def load_weights(checkpoint: Checkpoint, target: str) -> object:
     name = checkpoint.model_name(target if target in models else None) if models else ""
     state, partial = checkpoint.weights(name or None), bool(checkpoint.meta.get("skipped", {}).get(name))
     if problems := [
-        f"`{key}` {why}" for key, why in mismatches(clean_state(model), state).items() if key in state or not partial
+        f"`{key}` {why}"
+        for key, why in state_dict_mismatches(clean_state_dict(model), state).items()
+        if key in state or not partial
     ]:
         raise ValueError(f"The weights do not fit `{target}`: {'; '.join(problems[:3])}.")
-    load_clean(model, state, strict=not partial)
+    load_clean_state_dict(model, state, strict=not partial)
     done = f"`{target}` has the weights of step {checkpoint.step}."
     if changed := changed_classes(checkpoint.meta.get("source", {}).get(name, {}), model):
         return UserWarning(f"{done} The source of {', '.join(changed)} has changed since they were saved.")
     return done
 
-# %% ../../nbs/views/12_shelf.ipynb #100b1882
+# %% ../../nbs/views/12_shelf.ipynb #3612751c
 class Shelf:
     """The latest rows, with the best and the pinned. `fork` starts a fork at a step."""
 
@@ -68,7 +72,7 @@ class Shelf:
     def __init__(self, run: Run, fork: Callable[[int], object]) -> None:
         self.run, self.fork, self.actions = run, fork, Actions()
         self.rows: dict[Checkpoint, Any] = {}
-        self.index = CheckpointIndex(Folder(run.dir))
+        self.index = CheckpointIndex(RunFolder(run.dir))
         self.target = ipywidgets.Dropdown(options=[NEW], description="Load into", layout={"width": "230px"})
         self.head, self.box = ipywidgets.HTML(), styled(ipywidgets.VBox(), "ek-rows")
         title = ipywidgets.HTML(tag("div", "Checkpoints", "ek-heading"))
@@ -89,7 +93,7 @@ class Shelf:
         }
         buttons = [self.actions.button(name, action, "ek-small") for name, action in work.items()]
         for made in buttons[1:]:
-            show(made, not isinstance(checkpoint, ScriptFile))
+            show(made, not isinstance(checkpoint, ScriptCheckpoint))
         return row(ipywidgets.HTML(), *buttons)
 
     def update(self, monitor: str | None, mode: str) -> None:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MAX_LIVE', 'view_of', 'still_alone', 'show_view']
 
-# %% ../../nbs/views/16_showing.ipynb #6e7e543a
+# %% ../../nbs/views/16_showing.ipynb #6b907d3e
 import time
 from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any
@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Any
 from IPython.core.getipython import get_ipython
 from IPython.display import display
 
-from ..control.comparing import Comparison
+from ..control.compare import Comparison
 from ..control.run import Run
-from ..store.folder import Folder
+from ..store.run_folder import RunFolder
 from .extra import missing_packages
 from .series import Source
 from .still import still_comparison, still_run, still_table
@@ -24,7 +24,7 @@ from .style import tag
 if TYPE_CHECKING:
     from expkit.views.live import LiveView
 
-# %% ../../nbs/views/16_showing.ipynb #66bc9809
+# %% ../../nbs/views/16_showing.ipynb #dedeb544
 MAX_LIVE = 12
 _views: dict[Hashable, "LiveView"] = {}
 _shown: dict[Hashable, dict[str, str]] = {}  # by view and by cell, the execution that showed it
@@ -51,10 +51,10 @@ def view_of(thing: Any) -> "LiveView":
     from expkit.views.table import RunTable
 
     if isinstance(thing, Run):
-        return _live((thing.dir, Folder(thing.dir).info().get("id")), lambda: Dashboard(thing))
+        return _live((thing.dir, RunFolder(thing.dir).info().get("id")), lambda: Dashboard(thing))
     return _live(object(), lambda: ComparisonView(thing) if isinstance(thing, Comparison) else RunTable(thing))
 
-# %% ../../nbs/views/16_showing.ipynb #0fa0f401
+# %% ../../nbs/views/16_showing.ipynb #78fc1ced
 class _StillUpdater:
     """Redraws the still view when the runs halt, and now and then before, so that a saved notebook is up to date."""
 

@@ -5,20 +5,20 @@
 # %% auto #0
 __all__ = ['draw', 'still_run', 'still_comparison', 'still_table']
 
-# %% ../../nbs/views/05_still.ipynb #6b37bf78
+# %% ../../nbs/views/05_still.ipynb #7cf42d92
 import base64
 import io
 from typing import Any
 
-from ..control.comparing import Comparison
+from ..control.compare import Comparison
 from ..control.run import Run
-from ..store.folder import Folder
+from ..store.run_folder import RunFolder
 from ..store.status import read_status
 from . import panels
 from .series import Curve, Look, Source, Trace, edit_marks, gather_groups
 from .style import colour
 
-# %% ../../nbs/views/05_still.ipynb #7c9d7d99
+# %% ../../nbs/views/05_still.ipynb #36af45e0
 def _draw_chart(axes: Any, curves: dict[str, Curve], look: Look) -> None:
     traces, lines, across = [Trace(curve, look) for curve in curves.values()], [], axes.get_xaxis_transform()
     for trace in traces:
@@ -48,7 +48,7 @@ def draw(charts: list[dict[str, Curve]], look: Look, scale: float = 1.0) -> byte
     figure.savefig(out := io.BytesIO(), format="png")
     return out.getvalue()
 
-# %% ../../nbs/views/05_still.ipynb #90daa076
+# %% ../../nbs/views/05_still.ipynb #af303f4b
 def _bundle(thing: object, kind: str, before: list[str], sources: list[Source], after: list[str]) -> dict[str, str]:
     charts = list(gather_groups(sources).values())[:2]
     picture = {"image/png": base64.b64encode(draw(charts, Look())).decode()} if charts else {}
@@ -57,14 +57,12 @@ def _bundle(thing: object, kind: str, before: list[str], sources: list[Source], 
 
 
 def _headline(run: Run) -> str:
-    return (
-        f"<p>{panels.headline(run.name, read_status(Folder(run.dir))).replace('</span><span', '</span> · <span')}</p>"
-    )
+    return f"<p>{panels.headline(run.name, read_status(RunFolder(run.dir))).replace('</span><span', '</span> · <span')}</p>"
 
 
 def still_run(run: Run, source: Source, kind: str) -> dict[str, str]:
     """The run as it stands, by MIME type. `kind` is the CSS class by which a live view hides this one."""
-    before = [_headline(run), panels.lineage(run), panels.trouble(read_status(Folder(run.dir)))]
+    before = [_headline(run), panels.lineage(run), panels.trouble(read_status(RunFolder(run.dir)))]
     saved = panels.checkpoint_table(checkpoints, *source.monitored) if (checkpoints := run.checkpoints) else ""
     return _bundle(run, kind, before, [source], [panels.edit_table(source.edits), saved])
 

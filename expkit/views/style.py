@@ -5,17 +5,17 @@
 # %% auto #0
 __all__ = ['COLOURS', 'STYLE', 'tag', 'table', 'colour']
 
-# %% ../../nbs/views/01_style.ipynb #31407c8d
+# %% ../../nbs/views/01_style.ipynb #0f7ed775
 import html
 from collections.abc import Iterable
 
-# %% ../../nbs/views/01_style.ipynb #2a49fd86
+# %% ../../nbs/views/01_style.ipynb #b9db3291
 def tag(name: str, text: object, kind: str = "") -> str:
     """An element that shows `text` as text. Dollar signs are set apart, or MathJax would typeset `${a} ${b}`."""
     escaped = html.escape(str(text)).replace("$", "<span>$</span>")
     return f'<{name} class="{kind}">{escaped}</{name}>' if kind else f"<{name}>{escaped}</{name}>"
 
-# %% ../../nbs/views/01_style.ipynb #06f5774c
+# %% ../../nbs/views/01_style.ipynb #f5df2eb7
 def table(titles: Iterable[object], rows: Iterable[Iterable[object]], kind: str = "ek-scroll") -> str:
     """Every cell is text. One that is a pair has its CSS class second."""
     cells = ("".join(tag("td", *(cell if isinstance(cell, tuple) else [cell])) for cell in row) for row in rows)

@@ -5,17 +5,17 @@
 # %% auto #0
 __all__ = ['AS_GIVEN', 'RunTable']
 
-# %% ../../nbs/views/22_table.ipynb #17d2a090
+# %% ../../nbs/views/22_table.ipynb #c15d93ee
 from typing import Any
 
 import ipywidgets
 
-from ..control.comparing import compare
+from ..control.compare import compare
 from ..control.listing import Runs, runs
-from ..control.overview import Row, matching, sorted_rows
-from ..control.sweeping import Sweep
-from ..store.disk import RunError
-from ..store.status import LIVE
+from ..control.sweep import Sweep
+from ..control.table import Row, filter_rows, sort_rows
+from ..store.fs import RunError
+from ..store.status import LIVE_STATES
 from . import panels
 from .live import Actions, LiveView
 from .overlay import ComparisonView
@@ -23,7 +23,7 @@ from .still import still_table
 from .style import tag
 from .widgets import release, row, styled
 
-# %% ../../nbs/views/22_table.ipynb #bc52df26
+# %% ../../nbs/views/22_table.ipynb #711facb5
 class RunTable(LiveView):
     """The list of a whole folder takes in new runs as they come. A list that the user has narrowed stays as it is."""
 
@@ -41,7 +41,7 @@ class RunTable(LiveView):
         compares = self.actions.button("Compare", self._show_comparison, tooltip=f"The first {self.COMPARED} rows")
         self.steering: dict[Any, tuple[str, ...]] = {}  # each button, and the states of the runs that it acts on
         if isinstance(listed, Sweep):
-            self.steering[self.actions.button("Stop", listed.stop)] = LIVE
+            self.steering[self.actions.button("Stop", listed.stop)] = LIVE_STATES
             self.steering[self.actions.button("Resume", lambda: listed.resume() and None)] = ("stopped", "lost")
         for control in (self.filter, self.column, self.descending):
             control.observe(lambda _: self._draw(), "value")
@@ -52,11 +52,11 @@ class RunTable(LiveView):
         return self.listed.runs if isinstance(self.listed, Sweep) else runs(self.root) if self.root else self.listed
 
     def _shown(self) -> list[Row]:
-        rows = matching(self.rows, self.filter.value.split())
+        rows = filter_rows(self.rows, self.filter.value.split())
         return (
             rows
             if self.column.value == AS_GIVEN
-            else sorted_rows(rows, self.column.value or "started", descending=self.descending.value)
+            else sort_rows(rows, self.column.value or "started", descending=self.descending.value)
         )
 
     def _draw(self) -> None:
@@ -79,7 +79,7 @@ class RunTable(LiveView):
         states = [row["status"] for row in self.rows]
         counts = ", ".join(f"{states.count(state)} {state}" for state in dict.fromkeys(states))
         self.head.value = tag("span", getattr(self.listed, "name", "Runs"), "ek-title") + tag("span", counts)
-        self.phase, self.trouble.value = not set(states) & set(LIVE), ""
+        self.phase, self.trouble.value = not set(states) & set(LIVE_STATES), ""
         for made, acts_on in self.steering.items():
             made.disabled = not set(states) & set(acts_on)
         self._draw()

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Board', 'Toolbox']
 
-# %% ../../nbs/views/13_toolbox.ipynb #796b8a5b
+# %% ../../nbs/views/13_toolbox.ipynb #558783a9
 import html
 import subprocess
 import sys
@@ -14,16 +14,16 @@ from pathlib import Path
 
 import ipywidgets
 
-from ..control.exporting import export_script
 from ..control.run import Run
-from ..store.disk import RunError
-from ..store.folder import Folder
+from ..control.tools.export import export_script
+from ..store.fs import RunError
+from ..store.run_folder import RunFolder
 from .controls import on_cluster
 from .live import Actions
 from .style import tag
 from .widgets import row, show, styled
 
-# %% ../../nbs/views/13_toolbox.ipynb #da196873
+# %% ../../nbs/views/13_toolbox.ipynb #b47fdcb7
 _SERVE = """
 import sys
 from tensorboard import program
@@ -58,7 +58,7 @@ class Board:
             self.process.kill()
             self.process.wait()
 
-# %% ../../nbs/views/13_toolbox.ipynb #409b05ec
+# %% ../../nbs/views/13_toolbox.ipynb #e4050417
 class Toolbox:
     """Folded away until it is asked for."""
 
@@ -66,7 +66,7 @@ class Toolbox:
         self.run, self.actions, self.board, self.frame = (
             run,
             Actions(),
-            Board(Folder(run.dir).tensorboard),
+            Board(RunFolder(run.dir).tensorboard),
             ipywidgets.HTML(),
         )
         texts = {"Tags, with commas between": "", "A note": "", "A folder": f"export/{run.name}"}
@@ -103,7 +103,7 @@ class Toolbox:
         return self.run.reproduce()
 
     def _export(self) -> object:
-        script, remarks = export_script(Folder(self.run.dir), Path(self.folder.value))
+        script, remarks = export_script(RunFolder(self.run.dir), Path(self.folder.value))
         return UserWarning(" ".join([f"Wrote {script}.", *remarks])) if remarks else f"Wrote {script}."
 
     def _show_board(self) -> None:

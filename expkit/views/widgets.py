@@ -5,13 +5,13 @@
 # %% auto #0
 __all__ = ['styled', 'button', 'row', 'show', 'release']
 
-# %% ../../nbs/views/06_widgets.ipynb #c3ee336c
+# %% ../../nbs/views/06_widgets.ipynb #82521217
 from collections.abc import Callable
 from typing import Any
 
 import ipywidgets
 
-# %% ../../nbs/views/06_widgets.ipynb #1d8c6927
+# %% ../../nbs/views/06_widgets.ipynb #9689af4b
 def styled(widget: Any, *classes: str) -> Any:
     """The widget, with these CSS classes."""
     for name in classes:
@@ -35,7 +35,7 @@ def show(widget: Any, visible: object) -> None:
     """Hide a widget, or bring it back."""
     widget.layout.display = None if visible else "none"
 
-# %% ../../nbs/views/06_widgets.ipynb #f8df22fa
+# %% ../../nbs/views/06_widgets.ipynb #1de31e0e
 def release(widget: Any) -> None:
     """Close a widget with all that it refers to: children, layout, marks and scales."""
     if isinstance(widget, list | tuple | dict):

@@ -9,7 +9,7 @@ import simulated_cuda
 import torch
 from helpers import require
 
-from expkit.launcher.gpus import count_gpus
+from expkit.launcher.devices.gpus import count_gpus
 
 
 class Gpus:

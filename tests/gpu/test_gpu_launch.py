@@ -12,8 +12,8 @@ from helpers import EXPKIT, cli, plain_environment, reach, status_of, until
 from simulated_cuda import UUIDS
 
 import expkit as ek
-from expkit.config.run_settings import RunSettings
-from expkit.launcher import devices
+from expkit.config.settings import RunSettings
+from expkit.launcher.devices import placement as devices
 
 
 def uuids(job):

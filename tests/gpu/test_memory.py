@@ -82,8 +82,10 @@ def test_pinned_memory_is_ready_before_the_first_save(strategy, ranks, gpus):
             job.update(opt)
             job._loop.saver.wait()
             if job.step == 2:
-                reserved = {id(buffer): buffer for each in job._loop.saver.buffers.spare.values() for buffer in each}
-        used = [buffer for buffer in job._loop.saver.buffers.held.values() if buffer.ndim]
+                reserved = {
+                    id(buffer): buffer for each in job._loop.saver.staging_area.reserved.values() for buffer in each
+                }
+        used = [buffer for buffer in job._loop.saver.staging_area.in_use.values() if buffer.ndim]
         return job.gather([bool(used), all(id(buffer) in reserved and buffer.is_pinned() for buffer in used)])
 
     cfg = ek.load_config({}, overrides=[f"run.strategy={strategy}", *gpus.ranks(ranks, may_share=False)])

@@ -616,6 +616,6 @@ RELEASED_ORDERS = json.loads((REPO / "tests/data/format-1-orders.json").read_tex
 @pytest.mark.parametrize("idiom", [idiom for idiom in IDIOMS if name_of(idiom) in RELEASED_ORDERS], ids=name_of)
 def test_run_of_the_release_keeps_its_data_order(idiom, monkeypatch):
     """These are read otherwise by now. The file has a digest of the steps that `reading` gave under the release."""
-    monkeypatch.setattr("expkit.store.folder.NUMERICS", 1)
+    monkeypatch.setattr("expkit.store.run_folder.NUMERICS", 1)
     steps, _ = ek.launch({"run": {"devices": "cpu"}}, reading(idiom), nproc=idiom.ranks).wait()
     assert zlib.crc32(json.dumps(steps).encode()) == RELEASED_ORDERS[name_of(idiom)]

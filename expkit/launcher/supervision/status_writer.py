@@ -21,7 +21,7 @@ from ...store.journal import Journal
 from ...store.lifecycle import summarize_run
 from ...store.logs import SUPERVISOR, write_log
 from ...store.run_folder import RunFolder
-from ...store.status import Status, write_status
+from ...store.status import Status, stored_status, write_status
 
 # %% ../../../nbs/launcher/supervision/01_status_writer.ipynb #eccab409
 if TYPE_CHECKING:
@@ -51,6 +51,65 @@ class StatusWriter:
         self.topics: dict[str, tuple[str, float | None]] = {}  # the standing note of each, and its order
         self.published = self.exported = 0.0
         self.locked_file: os.stat_result | None = None
+
+    # Without a supervisor. The caller holds the run's lock, and errors of the disk are raised to it.
+
+    @staticmethod
+    def mark_starting(folder: RunFolder, step: int = 0) -> None:
+        """Write the first status of a new run, which begins after `step`."""
+        write_status(folder, Status(state="starting", step=step))
+
+    @staticmethod
+    def mark_handed_over(plan: Plan, waiting: str | None) -> None:
+        """A supervisor is about to get this plan. `waiting` says who holds its devices, if anyone does."""
+        folder = RunFolder(plan.folder)
+        step = plan.entry["step"] - 1
+        status = Status(
+            state="queued" if waiting else "starting",
+            waiting=waiting,
+            step=step,
+            notes=plan.notes,
+            total=plan.previous_status.total,
+            replaying=replay_target(Journal(folder), step),
+            job=plan.slurm_job,
+        )
+        write_status(folder, status)
+
+    @staticmethod
+    def mark_submitted(plan: Plan, slurm_job: str) -> None:
+        """The plan waits in SLURM's queue, as this job."""
+        status = Status(
+            state="queued",
+            waiting=f"SLURM job {slurm_job} was submitted",
+            step=plan.entry["step"] - 1,
+            notes=plan.notes,
+            total=plan.previous_status.total,
+            job=slurm_job,
+        )
+        write_status(RunFolder(plan.folder), status)
+
+    @staticmethod
+    def mark_queued_in_sweep(folder: RunFolder, sweep_name: str, notes: list[str] | None = None) -> None:
+        """The run waits for its sweep to start it. A new run gives its `notes`; any other keeps its status."""
+        status = stored_status(folder) if notes is None else Status(notes=notes)
+        waiting = f"the sweep {sweep_name} has runs ahead of it"
+        status = dataclasses.replace(status, state="queued", queue="..", waiting=waiting, failure=None, rank_pids=[])
+        write_status(folder, status)
+
+    @staticmethod
+    def mark_dequeued(folder: RunFolder) -> None:
+        """The run was stopped while it waited for a sweep or for SLURM."""
+        write_status(folder, dataclasses.replace(stored_status(folder), state="stopped", queue=None, waiting=None))
+
+    @staticmethod
+    def mark_failed(folder: RunFolder, summary: str, traceback: str = "") -> None:
+        """The run could not be started."""
+        write_status(folder, Status(state="failed", failure={"rank": None, "summary": summary, "traceback": traceback}))
+
+    @staticmethod
+    def mark_sweep(folder: RunFolder, *, finished: bool = False, pid: int | None = None) -> None:
+        """Write the status of a sweep's own folder. `pid` is its dispatcher's."""
+        write_status(folder, Status(state="finished" if finished else "running", pid=pid))
 
     def begin(self, plan: Plan) -> None:
         """A new attempt."""

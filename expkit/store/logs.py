@@ -18,53 +18,69 @@ from .fs import list_names, retry_stale
 from .run_folder import RunFolder
 
 # %% ../../nbs/store/06_logs.ipynb #16548d78
-SUPERVISOR = "supervisor"
+SUPERVISOR = "supervisor"  # stands in for a rank's number
+_TIMESTAMP_LENGTH = len("2024-01-31 12:00:00.000")
 
 
 def log_path(folder: RunFolder, who: int | str) -> Path:
-    """The log of a rank, or of the `SUPERVISOR`."""
+    """Return the log of a rank, or of the `SUPERVISOR`."""
     return folder.logs / (f"rank{who}.log" if isinstance(who, int) else f"{who}.log")
 
 
 def write_log(folder: RunFolder, who: int | str, lines: list[tuple[str, str]]) -> None:
-    """Append (level, text) lines. A log that cannot be written must not take the run down with it."""
+    """Append pairs of level and text to the log of a rank, or of the `SUPERVISOR`. This never raises `OSError`."""
     path = log_path(folder, who)
     stamp = f"{datetime.datetime.now().isoformat(' ', 'milliseconds')} {socket.gethostname()} {path.stem}"
+    stamped = []
+    for level, text in lines:
+        stamped += [f"{stamp} {level} {line}\n" for line in text.split("\n")]
     with contextlib.suppress(OSError), path.open("a", encoding="utf-8", errors="backslashreplace") as file:
-        file.write("".join(f"{stamp} {level} {part}\n" for level, text in lines for part in text.split("\n")))
+        file.write("".join(stamped))
 
 
 def shorten_log_line(line: str) -> str:
-    """A line without its date, host and terminal colours, for a narrow view."""
-    return re.sub(r"\x1b\[[0-9;]*[A-Za-z]", "", re.sub(r"^\d{4}-\d\d-\d\d (\S{8})\S* \S+ ", r"\1 ", line))
+    """Return a line without its date, host and terminal colours, for a narrow view."""
+    without_date_and_host = re.sub(r"^\d{4}-\d\d-\d\d (\S{8})\S* \S+ ", r"\1 ", line)
+    return re.sub(r"\x1b\[[0-9;]*[A-Za-z]", "", without_date_and_host)
 
 # %% ../../nbs/store/06_logs.ipynb #2a012ae9
 class LogTail:
-    """New lines from one rank's log, or from all logs in order of time. It starts `back` bytes before each end."""
+    """Reads the new lines of a run's logs.
+
+    Args:
+        folder: The run's folder.
+        rank: Whose log to read. By default all logs are merged in order of time.
+        back: Each call reads at most this many bytes from the end of each log. By default it reads all that is new.
+    """
 
     def __init__(self, folder: RunFolder, rank: int | None = None, back: int | None = None) -> None:
-        self.folder, self.rank, self.back = folder, rank, back
-        self.offsets: dict[Path, int] = {}
+        self.folder = folder
+        self.rank = rank
+        self.back = back
+        self.offsets: dict[Path, int] = {}  # where each log's unread lines begin
 
     def read(self) -> list[str]:
-        """The whole lines written since the last call."""
+        """Return the whole lines that were written since the last call."""
         if self.rank is None:
             paths = [self.folder.logs / name for name in sorted(list_names(self.folder.logs)) if name.endswith(".log")]
         else:
             paths = [log_path(self.folder, self.rank)]
-        return list(heapq.merge(*map(self._read, paths), key=lambda line: line[:23]))
+        logs = [self._read_log(path) for path in paths]
+        return list(heapq.merge(*logs, key=lambda line: line[:_TIMESTAMP_LENGTH]))
 
     @retry_stale
-    def _read(self, path: Path) -> list[str]:
+    def _read_log(self, path: Path) -> list[str]:
+        offset = self.offsets.get(path, 0)
         try:
             with path.open("rb") as file:
-                offset, size = self.offsets.get(path, 0), os.fstat(file.fileno()).st_size
+                size = os.fstat(file.fileno()).st_size
                 file.seek(offset if self.back is None else max(offset, size - self.back))
                 if file.tell() > offset:
-                    file.readline()
+                    file.readline()  # the jump may have landed inside a line
+                start = file.tell()
                 data = file.read()
-                whole = data[: data.rfind(b"\n") + 1]
-                self.offsets[path] = file.tell() - len(data) + len(whole)
         except FileNotFoundError:
             return []
-        return whole.decode(errors="replace").split("\n")[:-1]
+        whole_lines = data[: data.rfind(b"\n") + 1]
+        self.offsets[path] = start + len(whole_lines)
+        return whole_lines.decode(errors="replace").split("\n")[:-1]

@@ -18,82 +18,99 @@ from .journal import Journal, JournalEntry
 from .run_folder import RunFolder
 
 # %% ../../nbs/store/08_media.ipynb #dd4d24c4
-SUFFIXES = {"image": "png", "audio": "wav", "video": "gif", "text": "txt"}
+SUFFIXES = {"image": "png", "audio": "wav", "video": "gif", "text": "txt"}  # by kind
 
 
 @dataclass(frozen=True)
 class Media:
-    """One logged item."""
+    """One logged image, sound, video or text."""
 
     step: int
-    name: str
-    kind: str
-    path: Path
+    name: str  # what it was logged as
+    kind: str  # "image", "audio", "video" or "text"
+    path: Path  # its file
+
+
+def _index_path(folder: RunFolder, attempt: int, rank: int) -> Path:
+    return folder.media / f"attempt{attempt}-rank{rank}.jsonl"
 
 
 def write_media(folder: RunFolder, attempt: int, rank: int, step: int, name: str, kind: str, data: bytes) -> None:
-    """Store an encoded item. The name is the user's text, so only a tame likeness of it reaches the file's name."""
-    likeness = re.sub(r"[^\w-]+", "_", name, flags=re.ASCII)[:60] + "-" + hashlib.sha256(name.encode()).hexdigest()[:6]
-    file = f"attempt{attempt}-rank{rank}-step{step}-{likeness}.{SUFFIXES[kind]}"
+    """Store an encoded item, and add it to the rank's index."""
+    # The name is the user's text. Only its safe characters reach the file's name, and a digest keeps that unique.
+    slug = re.sub(r"[^\w-]+", "_", name, flags=re.ASCII)[:60]
+    digest = hashlib.sha256(name.encode()).hexdigest()[:6]
+    file = f"attempt{attempt}-rank{rank}-step{step}-{slug}-{digest}.{SUFFIXES[kind]}"
     atomic_write(folder.media / file, data, durable=False)
     entry = {"step": step, "name": name, "kind": kind, "file": file}
-    append_record(folder.media / f"attempt{attempt}-rank{rank}.jsonl", entry, durable=False)
+    append_record(_index_path(folder, attempt, rank), entry, durable=False)
 
 
 def is_media_entry(entry: dict[str, Any]) -> bool:
-    """Whether a line of an index is sound."""
-    texts = all(isinstance(entry.get(name), str) for name in ("name", "kind", "file"))
-    return texts and isinstance(entry.get("step"), int)
+    """Whether a line of an index is valid."""
+    has_texts = all(isinstance(entry.get(key), str) for key in ("name", "kind", "file"))
+    return has_texts and isinstance(entry.get("step"), int)
 
-
+# %% ../../nbs/store/08_media.ipynb #609321ba
 class MediaTail:
-    """`items` has what is known so far, by step and name. Of ranks that logged both alike, the lowest counts."""
+    """Reads what is new in a run's media indexes."""
 
     def __init__(self, folder: RunFolder) -> None:
         self.folder = folder
-        self.attempts: list[JournalEntry] = []
-        self.offsets: dict[Path, int] = {}
-        self.items: dict[tuple[int, str], Media] = {}
-        self.origins: dict[tuple[int, str], tuple[int, int]] = {}  # the attempt, and the rank negated
+        self.attempts: list[JournalEntry] = []  # as of the last read
+        self.offsets: dict[Path, int] = {}  # where each index's unread lines begin
+        self.items: dict[tuple[int, str], Media] = {}  # all that count so far, by step and name
+        self.priorities: dict[tuple[int, str], tuple[int, int]] = {}  # of each item: its attempt, and its rank negated
 
     def read(self) -> tuple[bool, list[Media]]:
-        """Whether earlier results are void, and the items that are new or have replaced others."""
+        """Return whether earlier results are void, and the items that are new or have replaced others."""
         attempts = Journal(self.folder).attempts
-        afresh = attempts != self.attempts
-        if afresh:
-            self.attempts, self.offsets, self.items, self.origins = attempts, {}, {}, {}
-        new = []
-        for attempt in attempts if afresh else attempts[-1:]:
-            if afresh:
-                self.items = {key: item for key, item in self.items.items() if attempt["step"] > max(item.step, 1)}
-            for rank in self._ranks(attempt["attempt"], attempt.get("ranks")):
-                new += self._read_index(attempt["attempt"], rank)
-        return afresh, list(self.items.values()) if afresh else new
-
-    def _ranks(self, attempt: int, count: int | None) -> Iterable[int]:
-        """Listing the folder takes longer with every item, so the journal's word is preferred."""
-        if count:
-            return range(count)
-        return [int(path.stem.rpartition("rank")[2]) for path in self.folder.media.glob(f"attempt{attempt}-*.jsonl")]
-
-    def _read_index(self, attempt: int, rank: int) -> list[Media]:
-        index = self.folder.media / f"attempt{attempt}-rank{rank}.jsonl"
-        entries, self.offsets[index] = read_new_records(index, self.offsets.get(index, 0))
-        new = []
-        for entry in filter(is_media_entry, entries):
-            key = entry["step"], entry["name"]
-            if self.origins.get(key, (attempt, -rank)) <= (attempt, -rank):
-                self.origins[key] = attempt, -rank
-                self.items[key] = Media(*key, entry["kind"], self.folder.media / Path(entry["file"]).name)
-                new.append(self.items[key])
-        return new
+        if attempts == self.attempts:
+            return False, self._read_attempt(attempts[-1]) if attempts else []
+        self.attempts = attempts
+        self.offsets = {}
+        self.items = {}
+        self.priorities = {}
+        for attempt in attempts:
+            # An attempt that starts at step 1 voids step 0 too.
+            self.items = {key: item for key, item in self.items.items() if max(item.step, 1) < attempt["step"]}
+            self._read_attempt(attempt)
+        return True, list(self.items.values())
 
     def in_order(self) -> list[Media]:
+        """Return the items that have been read, by step and name."""
         return [self.items[key] for key in sorted(self.items)]
+
+    def _read_attempt(self, attempt: JournalEntry) -> list[Media]:
+        new_items = []
+        for rank in self._ranks_of(attempt):
+            new_items += self._read_index(attempt["attempt"], rank)
+        return new_items
+
+    def _ranks_of(self, attempt: JournalEntry) -> Iterable[int]:
+        """Listing the folder takes longer with every item, so the journal's count is preferred."""
+        if attempt.get("ranks"):
+            return range(attempt["ranks"])
+        indexes = self.folder.media.glob(f"attempt{attempt['attempt']}-*.jsonl")
+        return [int(index.stem.rpartition("rank")[2]) for index in indexes]
+
+    def _read_index(self, attempt: int, rank: int) -> list[Media]:
+        index = _index_path(self.folder, attempt, rank)
+        entries, self.offsets[index] = read_new_records(index, self.offsets.get(index, 0))
+        priority = (attempt, -rank)
+        new_items = []
+        for entry in filter(is_media_entry, entries):
+            key = (entry["step"], entry["name"])
+            if priority >= self.priorities.get(key, priority):
+                path = self.folder.media / Path(entry["file"]).name  # an index cannot point outside the folder
+                self.items[key] = Media(entry["step"], entry["name"], entry["kind"], path)
+                self.priorities[key] = priority
+                new_items.append(self.items[key])
+        return new_items
 
 
 def list_media(folder: RunFolder) -> list[Media]:
-    """The items by step."""
+    """Return a run's items, by step and name."""
     tail = MediaTail(folder)
     tail.read()
     return tail.in_order()

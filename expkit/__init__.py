@@ -9,6 +9,8 @@ __all__ = []
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from ._compat import install_aliases
+
 if TYPE_CHECKING:
     from expkit.config.errors import ConfigError as ConfigError
     from expkit.config.instantiate import build as build
@@ -62,8 +64,8 @@ _HOMES = {
     "sweep": "control.sweep",
 }
 
-# %% ../nbs/00_package.ipynb #f33ee2d0
-def _fetch(name: str) -> Any:
+# %% ../nbs/00_package.ipynb #355db42f
+def _import_public_name(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'expkit' has no attribute '{name}'")
     importlib.import_module("expkit.launcher.fork_server").warm_up()
@@ -73,8 +75,9 @@ def _fetch(name: str) -> Any:
     return globals()[name]
 
 
+install_aliases()
 if not TYPE_CHECKING:
-    __getattr__ = _fetch
+    __getattr__ = _import_public_name
 
 
 def __dir__() -> list[str]:

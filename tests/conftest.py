@@ -12,12 +12,12 @@ import expkit as ek
 from expkit.store.run_folder import RunFolder
 from expkit.store.status import LIVE_STATES, stored_status
 
-# Launches fork from one spare that has imported torch, as they do in a kernel. Subprocesses start cold.
+# Launches fork from one fork server that has imported torch, as they do in a kernel. Subprocesses start cold.
 os.environ["EXPKIT_WARM_START"] = "1"
 # Tests of CPU ranks mean the same on a machine with GPUs. The GPU tests bring the devices back.
 os.environ.setdefault("EXPKIT_TEST_GPUS", os.environ.get("CUDA_VISIBLE_DEVICES", "all"))
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
-# Tests that run side by side must not queue behind each other. A spare serves one environment, so it is set once.
+# Tests that run side by side must not queue behind each other. A fork server serves one environment, so it is set once.
 LOCKS = tempfile.TemporaryDirectory(prefix="expkit-locks-")
 os.environ["EXPKIT_LOCKS"] = LOCKS.name
 
@@ -33,7 +33,7 @@ with contextlib.suppress(ImportError):  # `make gpu-check` does without
 
 def pytest_collection_modifyitems(items):
     """The longest first, so that no worker is left alone with one at the end."""
-    items.sort(key=lambda item: item.path.parent.name != "gpu")  # together, since they take a spare of their own
+    items.sort(key=lambda item: item.path.parent.name != "gpu")  # together, since they take a fork server of their own
     items.sort(key=lambda item: item.path.stem not in ("test_slurm", "test_worlds", "test_browser", "test_wheel"))
 
 

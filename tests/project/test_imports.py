@@ -1,6 +1,8 @@
-"""Imports point the right way."""
+"""Imports point one way, form no cycle, and load torch only where it is needed."""
 
 import ast
+import graphlib
+import re
 import subprocess
 import sys
 
@@ -20,20 +22,38 @@ def imports(path):
             yield from ((".".join(filter(None, [*base, node.module, a.name])), node in tree.body) for a in node.names)
 
 
-ROOMS = ["config", "store", "job", "train", "launcher", "control", "views", "cli", "examples"]
+PACKAGES = ["config", "store", "job", "train", "launcher", "control", "views", "cli", "examples"]
 
 
-@pytest.mark.parametrize("room", ROOMS)
-def test_imports_point_down(room):
-    paths = sorted((REPO / "expkit" / room).rglob("*.py"))
-    assert paths and {path.name for path in (REPO / "expkit").glob("[a-z]*/")} == set(ROOMS)
+@pytest.mark.parametrize("package_name", PACKAGES)
+def test_imports_point_down(package_name):
+    paths = sorted((REPO / "expkit" / package_name).rglob("*.py"))
+    assert paths and {path.name for path in (REPO / "expkit").glob("[a-z]*/")} == set(PACKAGES)
     for path in paths:
         for name, eager in imports(path):
             top, inner = [*name.split("."), ""][:2]
-            if top == "expkit" and inner in ROOMS[ROOMS.index(room) + 1 :]:
-                assert (room, path.stem, inner, eager) == ("control", "run", "views", False), f"{path}: {name}"
-            assert room == "views" or top not in ("ipywidgets", "bqplot", "IPython"), f"{path}: {name}"
-            assert top != "torch" or not (room == "config" or (room == "store" and eager)), f"{path}: {name}"
+            if top == "expkit" and inner in PACKAGES[PACKAGES.index(package_name) + 1 :]:
+                assert (package_name, path.stem, inner, eager) == ("control", "run", "views", False), f"{path}: {name}"
+            assert package_name == "views" or top not in ("ipywidgets", "bqplot", "IPython"), f"{path}: {name}"
+            assert top != "torch" or not (package_name == "config" or (package_name == "store" and eager)), (
+                f"{path}: {name}"
+            )
+
+
+def test_there_is_no_import_cycle_not_even_a_lazy_one():
+    """An import by `importlib` counts too."""
+    paths = {}
+    for path in (REPO / "expkit").glob("*/**/*.py"):
+        paths[".".join(path.relative_to(REPO).with_suffix("").parts).removesuffix(".__init__")] = path
+    graph = {}
+    for module, path in paths.items():
+        names = [name for name, _ in imports(path)]
+        names += re.findall(r'(?:import_module|__import__)\("(expkit[\w.]+)"', path.read_text())
+        graph[module] = {name if name in paths else name.rpartition(".")[0] for name in names} & paths.keys() - {module}
+        if module.startswith("expkit.control."):  # displaying an object
+            graph[module] = {name for name in graph[module] if not name.startswith("expkit.views")}
+    assert sum(map(len, graph.values())) > 500
+    graphlib.TopologicalSorter(graph).prepare()
 
 
 def test_no_submodule_shadows_a_public_name():

@@ -11,7 +11,23 @@ from collections.abc import Iterable
 
 # %% ../../nbs/config/01_errors.ipynb #e9d9379b
 class ConfigError(ValueError):
-    """A config, an override or a setting is wrong. `key` is the dotted key at fault, where there is one."""
+    """A config, an override or a setting is wrong.
+
+    Args:
+        message: What is wrong, and what to do about it.
+        key: The dotted key at fault, where there is one. The error's text starts with it.
+
+    Attributes:
+        key: The dotted key at fault, or None.
+        cause: The message without the key.
+
+    Example:
+        >>> try:
+        ...     ek.load_config({"lr": 0.1}, overrides=["lr=fast"])
+        ... except ek.ConfigError as error:
+        ...     print(error.key)
+        lr
+    """
 
     def __init__(self, message: str, key: str | None = None) -> None:
         super().__init__(f"{key}: {message}" if key else message)
@@ -20,12 +36,12 @@ class ConfigError(ValueError):
 
 # %% ../../nbs/config/01_errors.ipynb #0daa53e8
 def closest(name: str, known: Iterable[object], cutoff: float = 0.6) -> str | None:
-    """The known name that `name` is most likely a misspelling of."""
-    matches = difflib.get_close_matches(name, [str(k) for k in known], n=1, cutoff=cutoff)
+    """Return the known name that `name` most likely misspells, if their similarity (0 to 1) reaches `cutoff`."""
+    matches = difflib.get_close_matches(name, [str(candidate) for candidate in known], n=1, cutoff=cutoff)
     return matches[0] if matches else None
 
 
 def suggest(name: str, known: Iterable[object]) -> str:
-    """A sentence to append to an error, or nothing when no name is close."""
+    """Return a "Did you mean" sentence to append to an error, or an empty string when no name is close."""
     match = closest(name, known)
     return f" Did you mean `{match}`?" if match else ""

@@ -23,7 +23,7 @@ REQUIRED = "???"
 
 
 class Absent(enum.Enum):
-    """Stands for a key that is not there, which differs from a key that is null."""
+    """The type of `ABSENT`, which stands for a key that is not there. That differs from a key that is null."""
 
     ABSENT = "absent"
 
@@ -32,7 +32,7 @@ ABSENT = Absent.ABSENT
 
 
 def join_key(parent: str, name: object) -> str:
-    """The dotted key of `name` inside `parent`."""
+    """Return the dotted key of `name` inside the section `parent`. The top level has the empty key."""
     return f"{parent}.{name}" if parent else str(name)
 
 
@@ -42,7 +42,7 @@ def is_interpolation(value: Any) -> bool:
 
 # %% ../../nbs/config/02_tree.ipynb #f882c917
 def to_plain(value: Any, key: str = "") -> Any:
-    """A copy of `value` that holds only dicts, lists and scalars."""
+    """Copy `value` into dicts, lists and scalars. `key` is its place in the config, for errors."""
     if isinstance(value, enum.Enum):
         return to_plain(value.value, key)
     if value is None or type(value) in (bool, int, float, str):
@@ -54,16 +54,18 @@ def to_plain(value: Any, key: str = "") -> Any:
     if isinstance(value, argparse.Namespace):
         return to_plain(vars(value), key)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return {f.name: to_plain(getattr(value, f.name), join_key(key, f.name)) for f in dataclasses.fields(value)}
+        names = [field.name for field in dataclasses.fields(value)]
+        return {name: to_plain(getattr(value, name), join_key(key, name)) for name in names}
     if isinstance(value, Mapping):
-        return {to_plain(k, key): to_plain(v, join_key(key, k)) for k, v in value.items()}
+        return {to_plain(name, key): to_plain(item, join_key(key, name)) for name, item in value.items()}
     if isinstance(value, list | tuple | range):
-        return [to_plain(v, join_key(key, i)) for i, v in enumerate(value)]
+        return [to_plain(item, join_key(key, i)) for i, item in enumerate(value)]
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if type(value).__module__ == "numpy":
         return to_plain(value.tolist(), key)
-    if callable(value) and "<" not in getattr(value, "__qualname__", "<"):
+    # A `<lambda>`, or a function among another's `<locals>`, cannot be found again by its name.
+    if callable(value) and hasattr(value, "__qualname__") and "<" not in value.__qualname__:
         return f"{value.__module__}.{value.__qualname__}"
     raise ConfigError(
         f"a config holds numbers, text, lists and mappings, not a {type(value).__name__}. "
@@ -73,87 +75,103 @@ def to_plain(value: Any, key: str = "") -> Any:
 
 # %% ../../nbs/config/02_tree.ipynb #48ff445e
 def children(node: Any) -> dict[str, Any]:
-    """The subscripts of a dict or list, by how each is written in a key."""
+    """Return the subscripts of a dict or list, by how each is written in a key. A scalar has none."""
     if isinstance(node, dict):
         return {str(name): name for name in node}
-    return {str(i): i for i in range(len(node))} if isinstance(node, list) else {}
+    if isinstance(node, list):
+        return {str(i): i for i in range(len(node))}
+    return {}
 
 
 def locate(tree: Any, key: str) -> tuple[list[Any], list[str]]:
-    """The subscripts that `key` reaches in `tree`, and the parts of it that are left over."""
+    """Return the path that `key` reaches in `tree`, and the parts of `key` that are left over."""
     path: list[Any] = []
     parts = key.split(".") if key else []
+    node = tree
     while parts:
-        names = children(tree)
-        length = next((n for n in range(len(parts), 0, -1) if ".".join(parts[:n]) in names), 0)
+        subscripts = children(node)
+        length = len(parts)
+        while length and ".".join(parts[:length]) not in subscripts:
+            length -= 1
         if not length:
             break
-        path.append(names[".".join(parts[:length])])
-        tree, parts = tree[path[-1]], parts[length:]
+        subscript = subscripts[".".join(parts[:length])]
+        path.append(subscript)
+        node = node[subscript]
+        parts = parts[length:]
     return path, parts
 
 
 def follow(tree: Any, path: Sequence[Any]) -> Any:
-    """The node that the subscripts of `path` lead to."""
-    for name in path:
-        tree = tree[name]
-    return tree
+    """Return the node that the subscripts of `path` lead to."""
+    node = tree
+    for subscript in path:
+        node = node[subscript]
+    return node
 
 # %% ../../nbs/config/02_tree.ipynb #65a03122
 def get(tree: Any, key: str, default: Any = ABSENT) -> Any:
-    """The value at `key`."""
-    path, rest = locate(tree, key)
-    return default if rest else follow(tree, path)
+    """Return the value at the dotted `key`, or `default` if there is none."""
+    path, missing = locate(tree, key)
+    return default if missing else follow(tree, path)
 
 
 def put(tree: Tree, key: str, value: Any) -> None:
-    """Set `key`, making the sections that lead to it. `ABSENT` removes it."""
-    path, rest = locate(tree, key)
+    """Set the dotted `key`, making the sections that lead to it. The value `ABSENT` removes the key."""
+    path, missing = locate(tree, key)
+    parent = follow(tree, path[:-1])
     if value is ABSENT:
-        if not rest:
-            del follow(tree, path[:-1])[path[-1]]
+        if not missing:
+            del parent[path[-1]]
         return
-    for name in reversed(rest[1:]):
+    if not missing:
+        parent[path[-1]] = value
+        return
+
+    for name in reversed(missing[1:]):
         value = {name: value}
     node = follow(tree, path)
-    if rest and isinstance(node, dict):
-        node[rest[0]] = value
-    elif rest and isinstance(node, list) and rest[0] == str(len(node)):
+    if isinstance(node, dict):
+        node[missing[0]] = value
+    elif isinstance(node, list) and missing[0] == str(len(node)):
         node.append(value)
-    elif rest and node is not None:
-        held = f"a list of {len(node)} items" if isinstance(node, list) else f"{node!r}, not a section"
-        raise ConfigError(f"`{'.'.join(map(str, path))}` is {held}.", key)
+    elif node is None:
+        parent[path[-1]] = {missing[0]: value}
     else:
-        follow(tree, path[:-1])[path[-1]] = {rest[0]: value} if rest else value
+        found = f"a list of {len(node)} items" if isinstance(node, list) else f"{node!r}, not a section"
+        raise ConfigError(f"`{'.'.join(map(str, path))}` is {found}.", key)
 
-# %% ../../nbs/config/02_tree.ipynb #a158ddb5
+
 def leaves(node: Any, key: str = "") -> Iterator[tuple[str, Any]]:
-    """Every scalar with its key, those inside lists too."""
+    """Yield every scalar with its dotted key, those inside lists too."""
     if not isinstance(node, dict | list):
         yield key, node
-    for label, name in children(node).items():
-        yield from leaves(node[name], join_key(key, label))
+    for name, subscript in children(node).items():
+        yield from leaves(node[subscript], join_key(key, name))
 
 # %% ../../nbs/config/02_tree.ipynb #705ffcdf
 class Blank(dict[Any, Any]):
-    """A key with nothing after it. It is null, except over a section: there, its lines have been commented out."""
+    """A YAML key with nothing after it. It is null, except over a section: there, its lines were commented out."""
 
 
 def merge(base: Any, update: Any) -> Any:
-    """A new tree, with `update` laid over `base`."""
+    """Return a new tree, with `update` laid over `base`."""
     if isinstance(update, Blank) and not isinstance(base, dict):
         return None
     if not isinstance(update, dict):
-        return copy.deepcopy(base if update == REQUIRED and base is not ABSENT else update)
-    merged = dict(base) if isinstance(base, dict) and not update.get("_delete_") else {}
+        keeps_base = update == REQUIRED and base is not ABSENT
+        return copy.deepcopy(base if keeps_base else update)
+
+    inherited = base if isinstance(base, dict) and not update.get("_delete_") else {}
+    merged = {name: value if name in update else copy.deepcopy(value) for name, value in inherited.items()}
     for name, value in update.items():
         if name != "_delete_":
-            merged[name] = merge(merged.get(name, ABSENT), value)
-    return {name: value if name in update else copy.deepcopy(value) for name, value in merged.items()}
+            merged[name] = merge(inherited.get(name, ABSENT), value)
+    return merged
 
-# %% ../../nbs/config/02_tree.ipynb #45bf65c2
+
 def differences(old: Any, new: Any, key: str = "") -> Iterator[tuple[str, Any, Any]]:
-    """(key, old, new) for what differs. A list is one value, and `1`, `1.0` and `true` are three."""
+    """Yield (key, old value, new value) for what differs. A list is one value, and `1`, `1.0` and `true` are three."""
     if isinstance(old, dict) and isinstance(new, dict):
         for name in {**old, **new}:
             yield from differences(old.get(name, ABSENT), new.get(name, ABSENT), join_key(key, name))

@@ -140,6 +140,9 @@ CLEAN = "name: café\nbase: {lr: 2e-4}\nown: {lr: 2e-4, betas: [0.9, 0.99]}\n"
         CLEAN.encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
         CLEAN.encode("utf-16-be"),
+        CLEAN.encode("utf-16-le"),
+        CLEAN.encode("utf-32"),
+        CLEAN.replace("\n", "\r").encode(),
         CLEAN.replace("\n", "\r\n").encode(),
         f"---\n{CLEAN}".encode(),
         "name: café\nbase: &b {lr: 2e-4}\nown:\n  <<: *b\n  betas: !!python/tuple [0.9, 0.99]".encode(),
@@ -148,6 +151,13 @@ CLEAN = "name: café\nbase: {lr: 2e-4}\nown: {lr: 2e-4, betas: [0.9, 0.99]}\n"
 def test_files_as_people_save_them(data):
     Path("my config.yaml").write_bytes(data)
     assert loaded("my config.yaml") == {"name": "café", "base": {"lr": 2e-4}, "own": {"lr": 2e-4, "betas": [0.9, 0.99]}}
+
+
+@pytest.mark.parametrize("byte_order_mark", [b"", b"\xef\xbb\xbf"])
+def test_a_legacy_encoding_is_refused_with_its_line(byte_order_mark):
+    Path("c.yaml").write_bytes(byte_order_mark + "lr: 1\né: 2\n".encode("cp1252"))
+    with pytest.raises(ek.ConfigError, match=r"c\.yaml, line 2: this is not Unicode text\. Save the file as UTF-8"):
+        ek.load_config("c.yaml")
 
 
 BOMB = "a0: &a0 [1]\n" + "".join(f"a{i}: &a{i} [{', '.join([f'*a{i - 1}'] * 9)}]\n" for i in range(1, 12))

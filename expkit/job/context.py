@@ -8,12 +8,13 @@ __all__ = ['RunConfig', 'Reporter', 'RankContext']
 # %% ../../nbs/job/04_context.ipynb #90ce8a16
 import math
 from pathlib import Path
-from typing import Any, Final
+from typing import Final
 
 import torch
 import torch.distributed as dist
 
-from ..config.interpolation import record_reads, to_config, update_in_place
+from ..config.interpolation import to_config, update_in_place
+from ..config.omegaconf_internals import record_reads
 from ..config.schema import parse_seconds
 from ..config.settings import RunSettings, run_settings
 from ..config.tree import Tree
@@ -23,12 +24,12 @@ from .logger import MetricBuffer
 from .loop.state import LoopState, Position, TrainingClock
 from .protocol import BackgroundErrors, Note, SupervisorConnection, Unresumable, WorkerSpec
 from .rng import reseed
-from ..store.checkpoint.reader import Checkpoint, open_checkpoint
+from ..store.checkpoint.reader import Checkpoint, CheckpointMeta, open_checkpoint
 from ..store.checkpoint.writer import CheckpointIndex
 from ..store.journal import Journal, JournalEntry, append_journal
 from ..store.logs import write_log
 from ..store.metrics import MetricWriter
-from ..store.run_folder import RunFolder
+from ..store.run_folder import Retrace, RunFolder
 
 # %% ../../nbs/job/04_context.ipynb #946a7f5a
 class RunConfig:
@@ -164,9 +165,9 @@ class RankContext:
         # What it starts from.
         info = self.config.journal.info
         self.restored: Final = _open(spec.checkpoint)
-        self.restored_meta: Final[dict[str, Any]] = self.restored.meta if self.restored else {}
+        self.restored_meta: Final[CheckpointMeta] = self.restored.meta if self.restored else {}
         self.evaluating: Final = _open(info.get("evaluate"))  # under `expkit eval`
-        self.retrace: Final[dict[str, Any]] = info.get("retrace", {})  # where a reproduction saves and ends
+        self.retrace: Final = info.get("retrace") or Retrace()  # where a reproduction saves and ends
 
         # Its ways to the other processes, and to the disk.
         self.supervisor: Final = supervisor

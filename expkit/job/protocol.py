@@ -20,9 +20,12 @@ import threading
 import traceback
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import expkit
+
+if TYPE_CHECKING:
+    from expkit.store.journal import JournalEntry
 
 # %% ../../nbs/job/02_protocol.ipynb #3fe59cf5
 @dataclass(kw_only=True)
@@ -30,7 +33,7 @@ class WorkerSpec:
     """One rank's part in one attempt."""
 
     folder: str  # the run's
-    entry: dict[str, Any]  # the attempt's journal entry
+    entry: "JournalEntry"  # the attempt's journal entry
     checkpoint: str | None = None  # the one to resume from
     tentative: bool = False  # the entry is committed only once the saved state is known to fit
     must_advance: bool = False  # an attempt with no step to take is refused

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['Dashboard']
 
-# %% ../../nbs/views/16_dashboard.ipynb #addf53e6
+# %% ../../nbs/views/16_dashboard.ipynb #8ffdd6b1
 import collections
+from typing import Any
 
 import ipywidgets
 
@@ -92,7 +93,8 @@ class Dashboard(LiveView):
 
     def gone(self) -> bool:
         if deleted := not self.folder.exists():
-            self.head.value = panels.headline(self.run.name, Status(state="deleted", step=self.seen.step))
+            state: Any = "deleted"  # no state that a folder could hold
+            self.head.value = panels.headline(self.run.name, Status(state=state, step=self.seen.step))
             for stale in (self.facts, self.shelf.widget):
                 show(stale, False)
             for made in self.controls.buttons.values():

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .base import Command, CommandTarget, ImmediateCommand
+from ...store.journal import JournalEntry
 
 # %% ../../../nbs/job/commands/02_builtin.ipynb #ad4d64b7
 @dataclass(frozen=True, kw_only=True)
@@ -51,7 +52,7 @@ class Edit(Command):
     """Change the config or the code: live if the function allows it, and else by a restart."""
 
     action = "set"
-    change: dict[str, Any]  # the keys of the journal entry to be: `edits`, and perhaps `code`
+    change: JournalEntry  # the part of the entry that is known beforehand: `edits`, and perhaps `code`
 
     def __post_init__(self) -> None:
         if not isinstance(self.change, dict):

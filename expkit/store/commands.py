@@ -27,7 +27,7 @@ def new_request_id() -> str:
     return f"{time.time_ns()}-{secrets.token_hex(3)}"
 
 
-def send_command(folder: RunFolder, action: str, **details: Any) -> str:
+def send_command(folder: RunFolder, action: str, /, **details: Any) -> str:
     """Leave a command for the run, and return the request id under which the reply will come."""
     request_id = new_request_id()
     command = {"action": action, **details}

@@ -19,10 +19,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypedDict, TypeVar, cast
 
+from ...config.settings import STRATEGIES_THAT_PARTITION_OPTIMIZERS
 from .serialization import fill_shards, load_packed, load_weights_only
-from .state_dict import COMPILE_PREFIX, SourceWarning, changed_classes, load_clean_state_dict
+from .state_dict import SourceWarning, changed_classes, load_clean_state_dict
 from ..fs import RunError, list_names, read_json, retry_stale
 from ..run_folder import RunFolder
+from ..torch_internals import COMPILED_PREFIX
 
 # %% ../../../nbs/store/checkpoint/03_reader.ipynb #1289d199
 STATE_FILE = "state.pt"  # by tracked name, the state that all ranks share
@@ -99,9 +101,9 @@ def find_checkpoint_damage(path: Path) -> str | None:
 def load_shared_state(path: Path, meta: CheckpointMeta, *, mmap: bool = False) -> dict[str, Any]:
     """Load the state that all ranks share, by tracked name. Sharded tensors are still stubs."""
     shared: dict[str, Any] = load_packed(path / STATE_FILE, mmap=mmap)
-    if meta.get("strategy") != "zero":
+    if meta.get("strategy") not in STRATEGIES_THAT_PARTITION_OPTIMIZERS:
         return shared
-    # In a checkpoint that was written under `zero`, each rank's file has its part of the optimizers' state.
+    # Each rank's file has its part of the optimizers' state.
     rank_files = [file for file in meta.get("files", ()) if re.fullmatch(r"rank\d+\.pt", file)]
     for file in rank_files:
         for name, part in load_packed(path / file, mmap=mmap).get("parts", {}).items():
@@ -337,7 +339,7 @@ def extract_weights(state: Any, name: str | None) -> dict[str, Any]:
         if name not in state:
             raise ValueError(f"it has no `{name}`, only {', '.join(list(state)[:10])}")
         state = state[name]
-    weights = {key.replace(COMPILE_PREFIX, ""): value for key, value in state.items()}
+    weights = {key.replace(COMPILED_PREFIX, ""): value for key, value in state.items()}
     if all(key.startswith("module.") for key in weights):
         return {key.removeprefix("module."): value for key, value in weights.items()}
     return weights

@@ -23,6 +23,7 @@ import numpy as np
 
 from ...config.tree import to_plain
 from ..fs import fsync_path, retry_stale
+from ..torch_internals import DCP_INDEX_PRIVATE_NAMES
 
 # %% ../../../nbs/store/checkpoint/01_serialization.ipynb #c28a4112
 TAG = "__expkit__"  # the key that marks a dict as standing for something else
@@ -255,10 +256,7 @@ _INDEX_CLASSES = {
         "ChunkStorageMetadata",
         "TensorProperties",
         "StorageMeta",
-        "_MEM_FORMAT_ENCODING",
     ],
-    "torch.distributed.checkpoint.filesystem": ["_StorageInfo"],
-    "torch.serialization": ["_get_layout"],
     "torch": ["Size"],
     "pathlib": ["PosixPath"],
     "pathlib._local": ["PosixPath"],
@@ -271,7 +269,7 @@ class _IndexUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         torch = sys.modules["torch"]
         is_dtype = module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
-        if is_dtype or name in _INDEX_CLASSES.get(module, ()):
+        if is_dtype or name in _INDEX_CLASSES.get(module, ()) or name in DCP_INDEX_PRIVATE_NAMES.get(module, ()):
             return super().find_class(module, name)
         raise pickle.UnpicklingError(f"The index of the shards names `{module}.{name}`, which does not belong there.")
 

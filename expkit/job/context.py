@@ -167,7 +167,7 @@ class RankContext:
         self.restored: Final = _open(spec.checkpoint)
         self.restored_meta: Final[CheckpointMeta] = self.restored.meta if self.restored else {}
         self.evaluating: Final = _open(info.get("evaluate"))  # under `expkit eval`
-        self.retrace: Final = info.get("retrace") or Retrace()  # where a reproduction saves and ends
+        self.retrace: Final = info.get("retrace") or Retrace(until=0, save=[])  # where a reproduction saves and ends
 
         # Its ways to the other processes, and to the disk.
         self.supervisor: Final = supervisor
@@ -193,7 +193,7 @@ class RankContext:
     @property
     def replaying(self) -> bool:
         """Whether this is a fork on the way to its step, or a reproduction."""
-        return self.position.step < self.retrace.get("until", 0) or self.config.fork_is_pending
+        return self.position.step < self.retrace["until"] or self.config.fork_is_pending
 
     def seed_start(self) -> None:
         """Seed the global generators alike on all ranks, so that what they make before the loop is equal."""

@@ -81,7 +81,8 @@ def test_star_import_gives_the_names():
 
 
 def test_config_may_name_old_paths(configs):
-    cfg = ek.load_config("digits.yaml", ["run.entry=expkit.train.fitting:fit", "run.devices=cpu", "train.steps=2"])
+    overrides = ["run.entry=expkit.train.fitting:fit", "run.devices=cpu", "train.steps=2"]
+    cfg = ek.load_config("digits.yaml", overrides=overrides)
     cfg.note = {"_target_": "expkit.train.tokens.TokenBatches", "_partial_": True}
     run = ek.launch(cfg)
     run.wait()

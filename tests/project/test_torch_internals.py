@@ -84,7 +84,7 @@ def test_batchnorm_has_one_base_class():
     with needed_for("synchronized BatchNorm"):
         assert issubclass(nn.BatchNorm2d, internals.BatchNormBase)
         assert issubclass(nn.SyncBatchNorm, internals.BatchNormBase)
-        assert "_check_input_dim" in vars(internals.BatchNormBase)
+        assert callable(internals.BatchNormBase._check_input_dim)
 
 
 def test_tensor_version():

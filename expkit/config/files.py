@@ -17,7 +17,7 @@ from typing import Any
 
 from .errors import ConfigError, suggest
 from .tree import Tree, children, join_key, leaves, merge, to_plain
-from .yaml_io import BOOLEANS, MAX_BYTES, MAX_DEPTH, MAX_VALUES, parse_yaml
+from .yaml_io import BOOLEANS, MAX_BYTES, MAX_DEPTH, MAX_VALUES, PASTED_FENCE, parse_yaml
 
 # %% ../../nbs/config/05_files.ipynb #197e8e70
 def read_text(path: Path) -> str:
@@ -39,7 +39,25 @@ def read_text(path: Path) -> str:
         raise ConfigError(f"{path}, line {line}: this is not Unicode text. Save the file as UTF-8.") from None
     return re.sub(r"\r\n?", "\n", text)
 
-# %% ../../nbs/config/05_files.ipynb #061228d7
+# %% ../../nbs/config/05_files.ipynb #07c4896a
+def _json_error(error: json.JSONDecodeError, source: str) -> ConfigError:
+    """Name the cause of the commonest mistakes, for which the parser only says what it expected."""
+    before = error.doc[: error.pos].rstrip()
+    after = error.doc[error.pos :].lstrip()
+    line = error.lineno
+    cause = error.msg
+    if not before and not after:
+        cause = "the file is empty"
+    elif after.startswith("```"):
+        cause = PASTED_FENCE
+    elif after.startswith(("//", "/*", "#")):
+        cause = "JSON allows no comments. Remove this one, or write the config in YAML"
+    elif before.endswith(",") and after.startswith(("}", "]")):
+        line = before.count("\n") + 1
+        cause = "JSON allows no trailing comma after the last item"
+    return ConfigError(f"{source}, line {line}: {cause}.")
+
+
 def _parse_json(text: str, source: str) -> Tree:
     def without_duplicates(pairs: list[tuple[str, Any]]) -> Tree:
         mapping = dict(pairs)
@@ -57,7 +75,7 @@ def _parse_json(text: str, source: str) -> Tree:
             if count > MAX_VALUES:
                 raise ConfigError(f"{source}: more than the limit of {MAX_VALUES:,} values.")
     except json.JSONDecodeError as error:
-        raise ConfigError(f"{source}, line {error.lineno}: {error.msg}.") from None
+        raise _json_error(error, source) from None
     except RecursionError:
         raise ConfigError(too_deep) from None
     if not isinstance(tree, dict):

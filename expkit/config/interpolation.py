@@ -21,7 +21,6 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from .errors import ConfigError
 from .omegaconf_internals import holds_section
-from .omegaconf_internals import record_reads as record_reads
 from .tree import ABSENT, REQUIRED, Tree, get, is_interpolation, join_key, leaves, put, to_plain
 
 # %% ../../nbs/config/07_interpolation.ipynb #46b8d5ca

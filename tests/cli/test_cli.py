@@ -163,3 +163,16 @@ def test_eval_and_export():
     assert_same(safetensors.torch.load_file("ema.safetensors"), run.last.load()["ema"])
     assert "--force" in cli("export", "weights", run.name, "ema.safetensors", check=False).stderr
     assert ek.runs() == [run]
+
+
+def test_ls_imports_nothing_that_is_slow():
+    ek.launch("c.yaml").wait()
+    script = """
+import sys
+from expkit.cli.main import make_app
+make_app()(["ls"], standalone_mode=False)
+assert not {"torch", "pandas", "matplotlib", "rich", "ruamel", "submitit"} & set(sys.modules)
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, env=plain_environment())
+    assert done.returncode == 0, done.stderr
+    assert "finished" in done.stdout

@@ -168,6 +168,7 @@ BOMB = "a0: &a0 [1]\n" + "".join(f"a{i}: &a{i} [{', '.join([f'*a{i - 1}'] * 9)}]
     [
         ("a:\n\tb: 1", "line 2: a tab"),
         ("a:\n\xa0\xa0b: 1", "line 2: a no-break space"),
+        ("```yaml\na: 1\n```", "line 1: a Markdown code fence"),
         ("a: {lr:3e-4}", "line 1: `lr:3e-4` needs a space"),
         ("a: 1\nb: 2\na: 3", "line 3: duplicate key `a`"),
         ("a: 1\n_base_: gone.yaml", "line 2: the base file .*gone.yaml does not exist"),
@@ -185,6 +186,22 @@ def test_bad_files(text, message):
     Path("c.yaml").write_text(text)
     with pytest.raises(ek.ConfigError, match=f"c.yaml.*{message}"):
         ek.load_config("c.yaml")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "line 1: the file is empty"),
+        ('```json\n{"a": 1}\n```', "line 1: a Markdown code fence"),
+        ('{\n  // tuned\n  "a": 1\n}', "line 2: JSON allows no comments"),
+        ('{\n  "a": 1,\n}', "line 2: .*trailing comma"),
+        ('{\n  "a": 1,\n  "a": 2\n}', "line 3: duplicate key `a`"),
+    ],
+)
+def test_bad_json_files(text, message):
+    Path("c.json").write_text(text)
+    with pytest.raises(ek.ConfigError, match=f"c.json, {message}"):
+        ek.load_config("c.json")
 
 
 def test_build():

@@ -70,7 +70,7 @@ class ShowSamples(Callback):
 
     def on_validation(self, job: Job, model: Any, results: dict[str, Any]) -> None:
         sampler = next(module for module in model.modules() if hasattr(module, "sample"))
-        if job.strategy == "fsdp" and "sample" not in vars(sampler):  # it needs whole weights, as `forward` does
+        if job.shards_weights and "sample" not in vars(sampler):  # it needs whole weights, as `forward` does
             register_fsdp_forward_method(sampler, "sample")
         samples = sampler.sample(36, job.device)
         if job.rank == 0:

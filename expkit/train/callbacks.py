@@ -8,45 +8,99 @@ __all__ = ['Callback', 'EarlyStop']
 # %% ../../nbs/train/02_callbacks.ipynb #86f39193
 from typing import TYPE_CHECKING, Any
 
-# %% ../../nbs/train/02_callbacks.ipynb #eccab409
 if TYPE_CHECKING:
     from expkit.job.job import Job
 
 # %% ../../nbs/train/02_callbacks.ipynb #11dc947b
 class Callback:
-    """Override what you need. One with `state_dict` and `load_state_dict` goes into the checkpoints."""
+    """Hooks that `ek.fit` calls on every rank. Override those that you need.
+
+    A callback with `state_dict` and `load_state_dict` goes into the checkpoints.
+
+    Example:
+        class Unfreeze(ek.Callback):
+            def on_step(self, job, model, values):
+                if job.step == 1000:
+                    model.requires_grad_(True)
+
+        ek.fit(job, callbacks=[Unfreeze()])
+    """
 
     def on_start(self, job: "Job", model: Any) -> None:
-        """Before the loop, with the state restored. This runs again at every restart."""
+        """Called before the loop, with the state restored, and so again at every restart.
+
+        Args:
+            job: The rank's job. `job.step` is the step that was restored, or 0.
+            model: The model that is being trained.
+        """
 
     def on_step(self, job: "Job", model: Any, values: dict[str, Any]) -> None:
-        """After each update, with this rank's values."""
+        """Called after each update.
+
+        Args:
+            job: The rank's job.
+            model: The model that is being trained.
+            values: This rank's numbers from `train_step`, and "grad_norm".
+        """
 
     def on_validation(self, job: "Job", model: Any, results: dict[str, Any]) -> None:
-        """After each validation, with the results over all ranks. `model` is the EMA, if there is one."""
+        """Called after each validation. What it draws at random does not affect the training.
+
+        Args:
+            job: The rank's job.
+            model: The moving average, if there is one, and else the model.
+            results: The results over all ranks, under names such as "val/loss".
+        """
 
     def on_epoch_end(self, job: "Job", model: Any) -> None:
-        """After each whole epoch."""
+        """Called after each whole epoch.
+
+        Args:
+            job: The rank's job.
+            model: The model that is being trained.
+        """
 
     def on_finish(self, job: "Job", model: Any) -> None:
-        """After the loop, and only if the run completed."""
+        """Called after the loop, and only if the run completed.
+
+        Args:
+            job: The rank's job.
+            model: The trained model.
+        """
 
 # %% ../../nbs/train/02_callbacks.ipynb #fedd18b4
 class EarlyStop(Callback):
-    """Finishes the run after `patience` validations in a row that did not beat the best by more than `threshold`."""
+    """Finishes the run once a validation metric has stopped improving.
+
+    Args:
+        monitor: The metric's name among the results.
+        mode: "min" if lower is better, and "max" if higher is.
+        patience: How many validations in a row may fail to improve.
+        threshold: By how much a value must beat the best one to count as an improvement.
+
+    Example:
+        early = EarlyStop("loss", patience=3)
+        job.track(early=early)
+        ...
+        early.on_validation(job, model, job.evaluate(val_step, val_data))
+    """
 
     def __init__(self, monitor: str, mode: str = "min", patience: int = 5, threshold: float = 0.0) -> None:
-        self.monitor, self.sign, self.patience, self.threshold = (
-            monitor,
-            1 if mode == "min" else -1,
-            patience,
-            threshold,
-        )
-        self.best, self.waited = float("inf"), 0
+        self.monitor = monitor
+        self.sign = 1 if mode == "min" else -1  # a value times this is a score, of which lower is better
+        self.patience = patience
+        self.threshold = threshold
+        self.best = float("inf")  # the lowest score
+        self.waited = 0  # validations since then
 
     def on_validation(self, job: "Job", model: Any, results: dict[str, Any]) -> None:
+        """Take in one validation's results, and call `job.finish()` if the patience is used up."""
         score = self.sign * results[self.monitor]
-        self.best, self.waited = (score, 0) if score < self.best - self.threshold else (self.best, self.waited + 1)
+        if score < self.best - self.threshold:
+            self.best = score
+            self.waited = 0
+        else:
+            self.waited += 1
         if self.waited >= self.patience:
             job.note(
                 f"Stopping early at step {job.step}: `{self.monitor}` did not improve in {self.waited} validations."
@@ -54,8 +108,11 @@ class EarlyStop(Callback):
             job.finish()
 
     def state_dict(self) -> dict[str, Any]:
+        """The best score, and the number of validations since."""
         return {"watching": [self.monitor, self.sign], "best": self.best, "waited": self.waited}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restore what `state_dict` returned, unless it is about another metric or direction."""
         if state["watching"] == [self.monitor, self.sign]:
-            self.best, self.waited = state["best"], state["waited"]
+            self.best = state["best"]
+            self.waited = state["waited"]

@@ -14,72 +14,114 @@ from torch import nn
 
 from ..job.strategies.fsdp import local_shards
 from ..store.checkpoint.serialization import is_sharded, match_sharding
+from ..store.torch_internals import foreach_add_, foreach_copy_, foreach_lerp_, foreach_mul_, foreach_sub
 from .step import group_by_dtype
 
-# %% ../../nbs/train/06_ema.ipynb #133c82fd
-def _lerp(averages: list[torch.Tensor], weights: list[torch.Tensor], share: float | torch.Tensor) -> None:
+# %% ../../nbs/train/06_ema.ipynb #8b6c8c75
+_CHUNK_BYTES = 2**26  # this limits the memory that the differences take
+
+
+def _lerp_(averages: list[torch.Tensor], weights: list[torch.Tensor], share: float | torch.Tensor) -> None:
+    """Move each average towards its weight, by `share` of the way."""
     if not averages:
         return
     if not isinstance(share, torch.Tensor):
-        torch._foreach_lerp_(averages, weights, share)
+        foreach_lerp_(averages, weights, share)
         return
-    # With a tensor as its weight, `_foreach_lerp_` takes a kernel per parameter. These take three per 64 MB.
-    begin = size = 0
+    # With a tensor as its weight, `foreach_lerp_` takes a kernel per parameter. These take three per 64 MB.
+    begin = 0
+    size = 0
     for end, average in enumerate(averages, 1):
         size += average.nbytes
-        if size >= 2**26 or end == len(averages):
-            differences = torch._foreach_sub(weights[begin:end], averages[begin:end])
-            torch._foreach_mul_(differences, share.to(average.dtype))
-            torch._foreach_add_(averages[begin:end], differences)
-            begin, size = end, 0
+        if size >= _CHUNK_BYTES or end == len(averages):
+            differences = foreach_sub(weights[begin:end], averages[begin:end])
+            foreach_mul_(differences, share.to(average.dtype))
+            foreach_add_(averages[begin:end], differences)
+            begin = end
+            size = 0
+
+
+def _copy_module(model: nn.Module) -> nn.Module:
+    """`deepcopy`, which by itself refuses a layer that holds a computed tensor, as `weight_norm` leaves one."""
+    memo = {}
+    for layer in model.modules():
+        for value in vars(layer).values():
+            if isinstance(value, torch.Tensor) and not value.is_leaf:
+                memo[id(value)] = value.detach().clone()
+    return copy.deepcopy(model, memo)
 
 
 class Ema:
-    """`module` follows `model`. Buffers are copied, not averaged.
+    """An exponential moving average of a model's weights. Buffers are copied, not averaged.
 
-    A step of a thousandth is lost in 16 bits, so such parameters are averaged in `exact`. If any are, track this too.
+    Args:
+        model: The model to follow. It must not be sharded yet.
+        decay: The share of the old average that each update keeps.
+        warmup: Whether the decay starts low, so that the first weights are soon forgotten.
+
+    Attributes:
+        module: The averaged copy of the model, frozen and in eval mode.
+        exact: By index, fp32 averages of 16-bit parameters, in which a step of a thousandth would be lost. If there
+            are any, track the `Ema` itself too.
+
+    Example:
+        ema = Ema(model, decay=0.999)
+        job.track(model=model, opt=opt, ema=ema.module)
+        for batch in job.batches(data, batch_size=64, steps=1000):
+            job.backward(loss_of(batch))
+            job.update(opt)
+            ema.update(job.step)
     """
 
-    replicated = True
+    replicated = True  # tells `job.track` that the state is equal on all ranks
 
     def __init__(self, model: nn.Module, decay: float = 0.999, *, warmup: bool = True) -> None:
-        self.model, self.decay, self.warmup = model, decay, warmup
         if any(map(is_sharded, model.parameters())):
             raise ValueError(
                 "Under `fsdp`, make the `Ema` first. Then wrap the model and `ema.module`, and call `ema.reset()`."
             )
-        held = [value for layer in model.modules() for value in vars(layer).values() if isinstance(value, torch.Tensor)]
-        computed = {id(tensor): tensor.detach().clone() for tensor in held if not tensor.is_leaf}  # as by weight_norm
-        self.module = copy.deepcopy(model, computed).requires_grad_(False).eval()
+        self.model = model
+        self.decay = decay
+        self.warmup = warmup
+        self.module = _copy_module(model).requires_grad_(False).eval()
+        self.exact: dict[int, torch.Tensor] = {}
         self.reset()
 
     @torch.no_grad()
     def reset(self) -> None:
         """Start again from the model's weights."""
-        for own, parameter in zip(self.module.parameters(), self.model.parameters(), strict=True):
-            own.copy_(parameter)
+        for average, parameter in zip(self.module.parameters(), self.model.parameters(), strict=True):
+            average.copy_(parameter)
         narrow = (torch.bfloat16, torch.float16)
         self.exact = {i: p.float() for i, p in enumerate(self.module.parameters()) if p.dtype in narrow}
 
     @torch.no_grad()
     def update(self, count: int | torch.Tensor, *, finite: torch.Tensor | None = None) -> None:
-        """Take in the weights after the `count`th update, counted from 1.
+        """Take in the model's weights after an update. The host waits for neither argument.
 
-        `finite`, a boolean on the GPU, says whether that update was made. The host waits for neither argument.
+        Args:
+            count: The number of that update, from 1.
+            finite: A boolean on the GPU that says whether the update was made. If not, the weights are not taken in.
+
+        Example:
+            norm = job.update(opt, non_blocking=True)
+            ema.update(job.step, finite=norm.isfinite())
         """
         share = self._share(count)
         if finite is not None:
             share = finite.double() * share
-        ours = local_shards(list(self.module.parameters()))
-        theirs = local_shards(list(self.model.parameters()))
-        wide = [i for i, own in enumerate(ours) if own.is_floating_point() and i not in self.exact]
-        _lerp([ours[i] for i in wide], [theirs[i] for i in wide], share)
-        for i, average in zip(self.exact, local_shards(list(self.exact.values())), strict=True):
-            _lerp([average], [theirs[i].float()], share)
-            ours[i].copy_(average)
+        averages = local_shards(list(self.module.parameters()))
+        weights = local_shards(list(self.model.parameters()))
+
+        wide = [i for i, average in enumerate(averages) if average.is_floating_point() and i not in self.exact]
+        _lerp_([averages[i] for i in wide], [weights[i] for i in wide], share)
+        for i, exact in zip(self.exact, local_shards(list(self.exact.values())), strict=True):
+            _lerp_([exact], [weights[i].float()], share)
+            averages[i].copy_(exact)
+
         sources = dict(zip(self.module.buffers(), self.model.buffers(), strict=True))
         for buffers in group_by_dtype(sources):
-            torch._foreach_copy_(buffers, [sources[buffer] for buffer in buffers])
+            foreach_copy_(buffers, [sources[buffer] for buffer in buffers])
 
     def _share(self, count: int | torch.Tensor) -> Any:
         """How much of the new weights goes into the average."""
@@ -90,8 +132,10 @@ class Ema:
         return 1 - min(self.decay, (1 + int(count)) / (10 + int(count)))
 
     def state_dict(self) -> dict[int, torch.Tensor]:
+        """The fp32 averages of 16-bit parameters. All else is in the state dict of `module`."""
         return self.exact
 
     def load_state_dict(self, state: dict[int, torch.Tensor]) -> None:
-        for i, average in self.exact.items():
-            average.copy_(match_sharding(average, state[i]))
+        """Restore what `state_dict` returned, also from a run with another strategy."""
+        for i, exact in self.exact.items():
+            exact.copy_(match_sharding(exact, state[i]))

@@ -20,7 +20,9 @@ def all_reduce(job: Job) -> bool:
     """Whether a sum over the ranks, of a megabyte on their devices, is right on all of them."""
     values = torch.full((2**18,), job.rank + 1.0, device=job.device)
     dist.all_reduce(values)
-    return all(job.gather(bool((values == job.world_size * (job.world_size + 1) / 2).all())))
+    expected = job.world_size * (job.world_size + 1) / 2
+    is_right = bool((values == expected).all())
+    return all(job.gather(is_right))
 
 
 def train(job: Job) -> None:

@@ -11,23 +11,47 @@ from typing import TYPE_CHECKING, Any
 
 from torch.nn import functional
 
-# %% ../../nbs/train/01_task.ipynb #eccab409
 if TYPE_CHECKING:
     from expkit.job.job import Job
 
 # %% ../../nbs/train/01_task.ipynb #9b837cd9
 class Task:
-    """Subclass this, and write `train_step`. As it stands, it classifies (input, label) batches.
+    """How `ek.fit` turns a batch into a loss. Subclass it, and write `train_step`.
 
-    A task with `state_dict` and `load_state_dict` goes into the checkpoints. `fit` sets `job` before the first call.
+    As it stands, it classifies (input, label) batches, and passes a dict batch to the model as keyword arguments.
+    A task with `state_dict` and `load_state_dict` goes into the checkpoints.
+
+    Attributes:
+        job: The rank's `Job`. `fit` sets it before the first call.
+
+    Example:
+        class Regression(ek.Task):
+            def train_step(self, model, batch):
+                inputs, targets = batch
+                return F.mse_loss(model(inputs), targets)
+
+        ek.fit(job, task=Regression())
     """
 
     job: "Job"
 
     def train_step(self, model: Any, batch: Any) -> Any:
-        """A loss, or a dict with "loss" and more to log. `ek.Mean(loss, tokens)` weighs the batch by its tokens.
+        """Compute the loss of one batch.
 
         With several optimizers, a third argument, `optimizer`, asks for one call and one update per optimizer's name.
+
+        Args:
+            model: The model that is being trained.
+            batch: This rank's batch, on its device.
+
+        Returns:
+            A loss, or a dict with "loss" and more to log. `ek.Mean(loss, tokens)` weighs the batch by its tokens.
+
+        Example:
+            def train_step(self, model, batch, optimizer):
+                if optimizer == "critic":
+                    return critic_loss(model, batch)
+                return generator_loss(model, batch)
         """
         if isinstance(batch, Mapping):
             return model(**batch)["loss"]
@@ -39,5 +63,18 @@ class Task:
         }
 
     def val_step(self, model: Any, batch: Any) -> Any:
-        """Named values, as for `job.evaluate`."""
+        """Compute the validation values of one batch. By default, those of `train_step`.
+
+        Args:
+            model: The model or its moving average, in eval mode.
+            batch: A batch of a validation set, on the device.
+
+        Returns:
+            Named values, as for `job.evaluate`.
+
+        Example:
+            def val_step(self, model, batch):
+                inputs, labels = batch
+                return {"auc": ek.Collect(labels, model(inputs), fn=roc_auc_score)}
+        """
         return self.train_step(model, batch)

@@ -49,7 +49,7 @@ def kernel(project):
     kernel.close()
 
 
-def spares_in(folder):
+def fork_servers_in(folder):
     """Supervisors leave the working folder, and ranks have a parent in the same session."""
     found = []
     for process in psutil.process_iter(["cmdline", "cwd"]):
@@ -69,14 +69,14 @@ print(len({run.wait() for run in runs}), len({run.dir for run in runs}))
 
 
 def test_run_outlives_its_kernel(kernel, project):
-    others = set(spares_in(project))
+    others = set(fork_servers_in(project))
     name = kernel.run("print(ek.launch({'steps': 10**9}, train, nproc=2).name)").strip()
     reach(run := ek.open_run(name), 5)
-    spares = set(spares_in(project)) - others
-    assert len(spares) == 1
+    servers = set(fork_servers_in(project)) - others
+    assert len(servers) == 1
     for process in [*psutil.Process(kernel.pid).children(recursive=True), psutil.Process(kernel.pid)]:
         process.send_signal(signal.SIGKILL)
-    until(lambda: not any(map(is_alive, spares)))
+    until(lambda: not any(map(is_alive, servers)))
     reach(run, run.step + 50)
     run.stop()
     assert isinstance(run.resume(f"steps={run.step + 5}").wait(), float)

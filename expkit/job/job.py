@@ -542,7 +542,7 @@ class Job:
             old_order=ctx.config.journal.numerics == 1,
         )
         registry = self._loop.registry
-        models = list(dict.fromkeys([*registry.wrapped, *registry.of_kind("module").values()]))
+        models = list(dict.fromkeys([*registry.wrapped, *registry.modules().values()]))
         try:
             return evaluate(self._strategy, fn, spec, models)
         except Exception as error:

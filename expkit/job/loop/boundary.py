@@ -9,7 +9,7 @@ __all__ = ['AnyCommand', 'is_due', 'SaveSchedule', 'pool_metrics', 'earlier_scor
 import dataclasses
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar, Unpack
 
 from ...config.schema import Interval, parse_interval
 from ..checkpoint.saver import Saver
@@ -22,6 +22,7 @@ from .live_edits import LiveEdits
 from .state import Phase, Position
 from ..protocol import Done, Halt, Outcome, PauseChanged, Reply
 from ..rng import fork_rng
+from ...store.checkpoint.reader import CheckpointMeta
 
 # %% ../../../nbs/job/loop/03_boundary.ipynb #4e99e9c4
 def is_due(interval: Interval, before: Position, now: Position) -> bool:
@@ -268,7 +269,7 @@ class Boundary:
             ranks=sorted(present), local_commands=commands, metrics=metrics, is_best=is_best, best=best
         )
 
-    def _save(self, result: BoundaryResult, commands: Sequence[Save] = (), **meta: Any) -> None:
+    def _save(self, result: BoundaryResult, commands: Sequence[Save] = (), **meta: Unpack[CheckpointMeta]) -> None:
         """Stage a checkpoint and start writing it. `meta` goes into its metadata."""
         ctx = self._ctx
         all_here = len(result.ranks) == ctx.world_size

@@ -18,17 +18,18 @@ from ...config.interpolation import changed_keys, is_within, resolve_where_possi
 from ...config.tree import Tree, get
 from ..checkpoint.optim_state import Settings, read_settings, settings_equal
 from ..checkpoint.registry import StateRegistry, scalar_settings
-from ..checks.progress import LearningRateCheck, current_learning_rates
+from ..checks.progress import LearningRateCheck
 from ..commands.builtin import Edit
 from ..context import RankContext
 from ..protocol import Done, Outcome, Reply
 from ..rng import fork_rng
 from ...store.journal import JournalEntry
+from ...store.torch_internals import child_schedulers
 
 # %% ../../../nbs/job/loop/02_live_edits.ipynb #e4947ff1
 def _with_inner_schedulers(scheduler: Any) -> Iterator[Any]:
     yield scheduler
-    for inner in getattr(scheduler, "_schedulers", ()):
+    for inner in child_schedulers(scheduler):
         yield from _with_inner_schedulers(inner)
 
 
@@ -93,8 +94,7 @@ class HyperparamSnapshot:
         self._records = dict(registry.initial_settings)  # by identity: `job.retune` replaces these
         self._optim_settings = {name: read_settings(optim) for name, optim in registry.optim_objects.items()}
         self._object_settings = {
-            name: scalar_settings(tracked.state_dict())
-            for name, tracked in registry.of_kind("object", "replicated").items()
+            name: scalar_settings(tracked.state_dict()) for name, tracked in registry.stateful_objects().items()
         }
 
     def commit(self, changes: list[ValueChange]) -> None:
@@ -168,7 +168,7 @@ class LiveEdits:
         """Take on the config `tree`. If a handler raises on any rank, all go back, and this returns why."""
         old_tree = self._ctx.config.tree
         snapshot = HyperparamSnapshot(self._registry)
-        learning_rates = current_learning_rates(self._registry)
+        learning_rates = self._registry.learning_rates()
         problem = None
         try:
             snapshot.commit(self._switch_to(tree))

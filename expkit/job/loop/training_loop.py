@@ -150,11 +150,11 @@ class Loop:
         self.position = ctx.position
         self.strategy = strategy
         self.registry = StateRegistry(ctx, strategy)
-        self.monitor = OptimizerMonitor(self.registry)
-        self.implicit_state = ImplicitState(self.monitor)
+        self.implicit_state = ImplicitState(self.registry)
+        self.monitor = OptimizerMonitor(self.registry, self.implicit_state.gradients)
         self.saver = Saver(self.implicit_state)
         lr_check = LearningRateCheck(ctx, self.registry)
-        self.checks = SelfChecks(self.implicit_state, lr_check)
+        self.checks = SelfChecks(self.monitor, self.implicit_state, lr_check)
         self.live_edits = LiveEdits(ctx, self.registry, lr_check)
         self.boundary = Boundary(ctx, self.saver, self.live_edits, self.checks.after_save)
         self.summaries = SummaryWriterCapture(ctx)
@@ -356,7 +356,7 @@ class Loop:
         if self.summaries.rows:  # from the top of an epoch's body
             self.summaries.end_step(position.step - 1)
         self.ctx.metrics.recent.clear()
-        self.monitor.stepped.clear()
+        self.implicit_state.gradients.stepped.clear()
         self.checks.begin_step(step_batch)
         seed_all(next(self._step_seeds), cuda=self.ctx.cuda)
 

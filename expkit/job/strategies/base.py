@@ -71,7 +71,7 @@ class Strategy(abc.ABC):
         """On all ranks: move `model` to the device and keep it equal. The dicts have the options of `job.wrap`."""
 
     def setup_optimizer(self, optimizer: Optimizer, name: str, *, nested: bool) -> OptimizerPartition | None:
-        """An optimizer is being tracked; if `nested`, as part of another object. Returns its partition, if it gets one."""
+        """An optimizer is being tracked; if `nested`, inside another object. Returns its partition, if it gets one."""
         return None
 
     def check_parameters(self, parameters: list[torch.Tensor]) -> None:  # noqa: B027
@@ -80,6 +80,10 @@ class Strategy(abc.ABC):
     def local_gradients(self, gradients: list[Any]) -> list[torch.Tensor]:
         """This rank's part of each gradient, sharing its memory."""
         return gradients
+
+    def local_parameters(self, parameters: list[torch.Tensor]) -> list[torch.Tensor]:
+        """Plain tensors whose `grad` is this rank's part of each parameter's, for torch's clipping functions."""
+        return parameters
 
     def gradient_norm(self, gradients: list[Any]) -> torch.Tensor:
         """On all ranks: the total norm of the whole gradients."""

@@ -13,63 +13,72 @@ from torch.optim import Optimizer
 
 from ..checkpoint.optim_state import parameters_of
 from .base import Strategy
-from .ddp import DDPStrategy, broadcast
+from .ddp import DDPStrategy
+from ..utils.collectives import broadcast
 
 # %% ../../../nbs/job/strategies/04_zero.ipynb #6c08b9ae
 class ZeroPartition:
-    """Shares out one optimizer's parameters, the largest first."""
+    """Splits one optimizer's state between the ranks, by two hooks around its `step`."""
 
     def __init__(self, strategy: Strategy, optimizer: Optimizer) -> None:
         self.strategy = strategy
-        ctx = strategy.ctx
-        self.ctx, self.optimizer, self.depth = ctx, optimizer, 0
-        self.owners: dict[torch.Tensor, int] = {}
-        self.hidden: list[tuple[torch.Tensor, Any]] = []
-        self.loads = {trained: [0] * ctx.world_size for trained in (True, False)}
-        for parameter in self._share_out():
-            if self.owners[parameter] != ctx.rank:
-                optimizer.state.pop(parameter, None)
-        optimizer.register_step_pre_hook(self._before)
-        optimizer.register_step_post_hook(self._after)
+        self.ctx = strategy.ctx
+        self.optimizer = optimizer
+        self.owners: dict[torch.Tensor, int] = {}  # each parameter's rank
+        # The number of elements that each rank owns, among trainable and among frozen parameters.
+        self._loads = {trainable: [0] * self.ctx.world_size for trainable in (True, False)}
+        self._hidden: list[tuple[torch.Tensor, Any]] = []  # during a step: the others' parameters, and their gradients
+        self._depth = 0  # of calls of `step`: a subclass's may call its base's, which is hooked too
 
-    def _share_out(self) -> list[torch.Tensor]:
+        for parameter in self._assign_owners():
+            if self.owners[parameter] != self.ctx.rank:
+                optimizer.state.pop(parameter, None)
+        optimizer.register_step_pre_hook(self._before_step)
+        optimizer.register_step_post_hook(self._after_step)
+
+    def _assign_owners(self) -> list[torch.Tensor]:
+        """Give each of the optimizer's parameters an owner if it has none, and return them all."""
         parameters = parameters_of(self.optimizer)
-        for parameter in sorted((p for p in parameters if p not in self.owners), key=lambda p: -p.numel()):
-            loads = self.loads[parameter.requires_grad]
-            self.owners[parameter] = owner = loads.index(min(loads))
+        new = [parameter for parameter in parameters if parameter not in self.owners]
+        for parameter in sorted(new, key=lambda parameter: -parameter.numel()):
+            loads = self._loads[parameter.requires_grad]
+            owner = loads.index(min(loads))
+            self.owners[parameter] = owner
             loads[owner] += parameter.numel()
         return parameters
 
     def local_state_dict(self, saved: dict[str, Any]) -> dict[str, Any]:
         """A whole state dict, less the other ranks' parameters."""
-        own = {i for i, parameter in enumerate(self._share_out()) if self.owners[parameter] == self.ctx.rank}
-        return {**saved, "state": {i: state for i, state in saved["state"].items() if i in own}}
+        parameters = self._assign_owners()
+        own = {index for index, parameter in enumerate(parameters) if self.owners[parameter] == self.ctx.rank}
+        return {**saved, "state": {index: state for index, state in saved["state"].items() if index in own}}
 
-    def _before(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         if any(map(callable, [*args[1:], kwargs.get("closure")])):
             raise ValueError(
                 f"`run.strategy=zero` does not go with a closure, as {type(optimizer).__name__} was given."
             )
-        self.depth += 1  # a subclass's step may call its base's, which is hooked too
-        if self.depth == 1:
-            self.hidden = [(p, p.grad) for p in self._share_out() if self.owners[p] != self.ctx.rank]
-            for parameter, _ in self.hidden:
-                parameter.grad = None
+        self._depth += 1
+        if self._depth > 1:
+            return
+        self._hidden = [(p, p.grad) for p in self._assign_owners() if self.owners[p] != self.ctx.rank]
+        for parameter, _ in self._hidden:
+            parameter.grad = None
 
-    def _after(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        self.depth -= 1
-        if self.depth == 0:
-            for parameter, gradient in self.hidden:
-                parameter.grad = gradient
-            self.hidden = []
-            self.strategy.before_collective()
-            if self.ctx.world_size == 1:
-                return
-            for owner in range(self.ctx.world_size):
-                broadcast(
-                    (p for p, at in self.owners.items() if at == owner and (p.requires_grad or p.grad is not None)),
-                    owner,
-                )
+    def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        self._depth -= 1
+        if self._depth > 0:
+            return
+        for parameter, gradient in self._hidden:
+            parameter.grad = gradient
+        self._hidden = []
+
+        self.strategy.before_collective()
+        if self.ctx.world_size == 1:
+            return
+        for rank in range(self.ctx.world_size):
+            owned = (parameter for parameter, owner in self.owners.items() if owner == rank)
+            broadcast((p for p in owned if p.requires_grad or p.grad is not None), rank)
 
 # %% ../../../nbs/job/strategies/04_zero.ipynb #71d6f76a
 class ZeroStrategy(DDPStrategy):

@@ -24,36 +24,31 @@ from ..store.run_folder import RunFolder
 
 # %% ../../nbs/control/08_compare.ipynb #c4bbe3a4
 def source_files(run: Run) -> dict[str, str]:
-    """The newest snapshot's Python source, by name."""
-    code, files = CodeSnapshot(folder := RunFolder(run.dir), Journal(folder).code), {}
-    for path in sorted(code.path.glob("p*/**/*.py")):
-        files[str(path.relative_to(code.path)).removeprefix("project/")] = path.read_text(errors="replace")
-    cells = read_json(code.statements).get("statements")
-    with contextlib.suppress(RunError):
-        cells = cells or [code.cell(i).read_text() for i in range(len(code.manifest().cells))]
-    return files | ({"(cells)": "\n".join(cells)} if cells else {})
+    """The Python source in a run's newest snapshot, by file name. That of its cells is under `(cells)`."""
+    folder = RunFolder(run.dir)
+    snapshot = CodeSnapshot(folder, Journal(folder).code)
+    files = {}
+    for path in sorted(snapshot.path.glob("p*/**/*.py")):  # the project, and the folders of `sys.path` outside it
+        name = str(path.relative_to(snapshot.path)).removeprefix("project/")
+        files[name] = path.read_text(errors="replace")
+    cells = read_json(snapshot.statements).get("statements")
+    if not cells:
+        with contextlib.suppress(RunError):
+            cells = [snapshot.cell(index).read_text() for index in range(len(snapshot.manifest().cells))]
+    if cells:
+        files["(cells)"] = "\n".join(cells)
+    return files
 
 
 class Comparison:
-    """Of `runs`, in the order in which they were given."""
+    """Several runs side by side, as `ek.compare` returns them. Displaying it overlays their curves.
+
+    Attributes:
+        runs: In the order in which they were given.
+    """
 
     def __init__(self, runs: list[Run]) -> None:
         self.runs = runs
-
-    def config_diff(self) -> dict[str, Tree]:
-        """By run name, the keys whose values are not the same in all, with all edits made."""
-        configs = [Journal(RunFolder(run.dir)).frozen_config() for run in self.runs]
-        return dict(zip(self.labels, differing_values(configs), strict=True))
-
-    def code_diff(self) -> str:
-        """Each of the others against the first, as a unified diff."""
-        (first, base), *others = zip(self.labels, map(source_files, self.runs), strict=True)
-        lines: list[str] = []
-        for label, files in others:
-            for name in (name for name in {**base, **files} if base.get(name) != files.get(name)):
-                old, new = (source.get(name, "").splitlines() for source in (base, files))
-                lines += difflib.unified_diff(old, new, f"{first}: {name}", f"{label}: {name}", lineterm="", n=2)
-        return "\n".join(lines)
 
     @property
     def labels(self) -> list[str]:
@@ -61,29 +56,75 @@ class Comparison:
         names = [run.name for run in self.runs]
         return [run.name if names.count(run.name) == 1 else str(run.dir) for run in self.runs]
 
+    def config_diff(self) -> dict[str, Tree]:
+        """By run, the dotted keys whose values are not the same in all, with all edits made.
+
+        Example:
+            pd.DataFrame(ek.compare(a, b).config_diff())
+        """
+        configs = [Journal(RunFolder(run.dir)).frozen_config() for run in self.runs]
+        return dict(zip(self.labels, differing_values(configs), strict=True))
+
+    def code_diff(self) -> str:
+        """The code of each later run against the first one's, as a unified diff.
+
+        Example:
+            print(ek.compare(a, b).code_diff())
+        """
+        labels = self.labels
+        base = source_files(self.runs[0])
+        lines: list[str] = []
+        for label, run in zip(labels[1:], self.runs[1:], strict=True):
+            files = source_files(run)
+            for name in base | files:
+                if base.get(name) == files.get(name):
+                    continue
+                old = base.get(name, "").splitlines()
+                new = files.get(name, "").splitlines()
+                lines += difflib.unified_diff(old, new, f"{labels[0]}: {name}", f"{label}: {name}", lineterm="", n=2)
+        return "\n".join(lines)
+
     def __repr__(self) -> str:
-        configs = (
-            " ".join(f"{key}={value}" for key, value in config.items()) for config in self.config_diff().values()
-        )
-        return "\n".join(f"{run!r} {config}".strip() for run, config in zip(self.runs, configs, strict=True))
+        lines = []
+        for run, config in zip(self.runs, self.config_diff().values(), strict=True):
+            values = " ".join(f"{key}={value}" for key, value in config.items())
+            lines.append(f"{run!r} {values}".strip())
+        return "\n".join(lines)
 
     def _ipython_display_(self) -> None:
         display_view(self)
 
 
 def runs_named(name: str | os.PathLike[str]) -> list[Run]:
-    """A sweep's runs, or one run."""
+    """The runs of the sweep with this name or folder, or else the one run."""
     with contextlib.suppress(RunError):
         return open_sweep(name).runs
     return [open_run(name)]
 
 
 def compare(*runs: Run | str | os.PathLike[str] | Iterable[Any] | Sweep) -> Comparison:
-    """Takes runs, their names or folders, lists of them, and sweeps."""
+    """Compare runs in their curves, configs and code.
+
+    Args:
+        *runs: Runs, their names or folders, lists of those, and sweeps. A run that is given twice counts once.
+
+    Returns:
+        A comparison, with `config_diff()` and `code_diff()`. Displaying it overlays the curves.
+
+    Example:
+        ek.compare(run, run.fork("optim.lr=1e-4"))
+    """
+    items: list[Any] = []
+    for given in runs:
+        if isinstance(given, Sweep | Comparison):
+            items += given.runs
+        elif isinstance(given, Run | str | os.PathLike):
+            items.append(given)
+        else:
+            items += given
     found: list[Run] = []
-    for given in (given.runs if isinstance(given, Sweep | Comparison) else given for given in runs):
-        for run in [given] if isinstance(given, Run | str | os.PathLike) else given:
-            found += [run] if isinstance(run, Run) else runs_named(run)
+    for item in items:
+        found += [item] if isinstance(item, Run) else runs_named(item)
     if not found:
         raise ValueError("There are no runs to compare.")
     return Comparison(list(dict.fromkeys(found)))

@@ -11,23 +11,49 @@ from ..store.status import Status
 
 # %% ../../nbs/control/01_errors.ipynb #4489b5d5
 class RunFailed(RunError):
-    """The run failed, or its processes vanished. `rank` and `traceback` belong to the first cause."""
+    """The run failed, or its processes vanished.
 
-    def __init__(self, message: str, rank: int | None = None, traceback: str = "") -> None:
+    Attributes:
+        rank: The rank that failed first, or None if no rank was at fault.
+        summary: The cause, in a sentence.
+        traceback: That rank's traceback, or an empty string.
+
+    Example:
+        try:
+            run.wait()
+        except ek.RunFailed as error:
+            print(run.logs(error.rank))
+    """
+
+    def __init__(
+        self, message: str, rank: int | None = None, traceback: str = "", *, summary: str | None = None
+    ) -> None:
         super().__init__(f"{message}\n\n{traceback}".strip())
-        self.rank, self.traceback = rank, traceback
+        self.rank = rank
+        self.summary = message if summary is None else summary
+        self.traceback = traceback
 
 
 class RunStopped(RunError):
-    """The run was stopped before it finished."""
+    """The run was stopped before it finished.
+
+    Example:
+        try:
+            run.wait()
+        except ek.RunStopped:
+            run.resume()
+    """
 
 
 def halt_error(name: str, status: Status) -> RunError:
     """The exception for a run that has halted without finishing."""
+    advice = "Resume it to continue."
     if status.state == "stopped":
-        return RunStopped(f"The run {name} was stopped at step {status.step}. Resume it to go on.")
-    if failure := status.failure:
-        return RunFailed(f"The run {name} failed. {failure['summary']}", failure["rank"], failure["traceback"])
-    if not status.time and status.notes:
-        return RunFailed(f"It is not known how the run {name} ended: {status.notes[0]} Resume it to go on.")
-    return RunFailed(f"The run {name} is lost: its processes vanished after step {status.step}. Resume it to go on.")
+        return RunStopped(f"The run {name} was stopped at step {status.step}. {advice}")
+    if status.failure:
+        summary = status.failure["summary"]
+        message = f"The run {name} failed. {summary}"
+        return RunFailed(message, status.failure["rank"], status.failure["traceback"], summary=summary)
+    if not status.time and status.notes:  # the status file is damaged, and the note says so
+        return RunFailed(f"It is not known how the run {name} ended: {status.notes[0]} {advice}")
+    return RunFailed(f"The run {name} is lost: its processes vanished after step {status.step}. {advice}")

@@ -18,77 +18,149 @@ from .table import FIELDS, Row, cell_value, config_columns, filter_rows, public_
 from ..store.fs import RunError
 from ..store.run_folder import RunFolder, find_run_folders
 
-# %% ../../nbs/control/06_listing.ipynb #1cbbb9d8
 if TYPE_CHECKING:
     import pandas as pd
 
 # %% ../../nbs/control/06_listing.ipynb #7615457f
 class Runs(list[Run]):
-    """A list of runs that displays as a table. Folders that cannot be read are not in the list, but have a row."""
+    """A list of runs that displays as a table. Folders that cannot be read are not in the list, but have a row.
+
+    Example:
+        best = ek.runs().where("status=finished").by("best")[0]
+    """
 
     def __init__(self, runs: Iterable[Run] = (), damaged: Iterable[RunFolder] = (), root: Path | None = None) -> None:
         super().__init__(runs)
-        self._damaged, self._root = list(damaged), root
+        self._damaged = list(damaged)
+        self._root = root  # the folder that was searched, in which the widget looks for new runs
 
     def rows(self) -> list[Row]:
-        """Plain data: what `expkit ls --json` prints."""
+        """The table as plain data: what `expkit ls --json` prints.
+
+        Example:
+            total_size = sum(row["size"] for row in ek.runs().rows())
+        """
         return public_rows(self._rows())
 
     def _rows(self) -> list[Row]:
-        return read_rows([*(RunFolder(run.dir) for run in self), *self._damaged])
+        folders = [RunFolder(run.dir) for run in self]
+        return read_rows(folders + self._damaged)
 
     def frame(self) -> "pd.DataFrame":
-        """A table indexed by name, with a column for each config key that differs between the runs."""
+        """The table as a DataFrame, indexed by name, with a column for each config key that differs between the runs.
+
+        Example:
+            ek.runs().frame().plot.scatter("optim.lr", "best")
+        """
         import pandas as pd
 
-        columns = [*FIELDS, *config_columns(rows := self.rows())]
-        table = pd.DataFrame([[cell_value(row, column) for column in columns] for row in rows], columns=columns)
+        rows = self.rows()
+        columns = [*FIELDS, *config_columns(rows)]
+        cells = []
+        for row in rows:
+            cells.append([cell_value(row, column) for column in columns])
+        table = pd.DataFrame(cells, columns=columns)
         return table.assign(started=pd.to_datetime(table["started"], unit="s", utc=True)).set_index("name")
 
     def where(self, *words: str) -> "Runs":
-        """Those for which every word holds, such as `status=finished`, `tag=baseline` or `optim.lr<1e-3`."""
+        """The runs that meet every condition.
+
+        Args:
+            *words: Each is `column=value`, `column<number`, `column>number`, `tag=name`, or text to look for.
+
+        Raises:
+            RunError: If there is no such column or status.
+
+        Example:
+            ek.runs().where("status=finished", "tag=baseline", "optim.lr<1e-3")
+        """
         kept = {row["dir"] for row in filter_rows(self._rows(), words)}
         return Runs(run for run in self if str(run.dir) in kept)
 
     def by(self, column: str, *, descending: bool = False) -> "Runs":
-        """Sorted by a column of the table. By `best`, the best comes first."""
-        rows, known = self._rows(), {str(run.dir): run for run in self}
+        """The runs, sorted. Those without a value come last.
+
+        Args:
+            column: A column of the table, or any key of the config. By `best`, the best comes first.
+            descending: Reverse the order.
+
+        Raises:
+            RunError: If no run has such a column.
+
+        Example:
+            largest = ek.runs().by("size", descending=True)[0]
+        """
+        rows = self._rows()
         if column == "best" and rows and all(row["best"] is None for row in rows):
             raise RunError("No run has a best value. `run.checkpoint.monitor` names the metric, by default `val/loss`.")
-        return Runs(known[row["dir"]] for row in sort_rows(rows, column, descending=descending) if row["dir"] in known)
+        by_dir = {str(run.dir): run for run in self}
+        rows = sort_rows(rows, column, descending=descending)
+        return Runs(by_dir[row["dir"]] for row in rows if row["dir"] in by_dir)
 
     def _ipython_display_(self) -> None:
         display_view(self)
 
 
 def runs(root: str | os.PathLike[str] | None = None) -> Runs:
-    """The runs under `root`, by default the project's runs folder, oldest first."""
-    found, damaged, place = [], [], find_project().runs if root is None else Path(root).expanduser().resolve()
-    for folder in find_run_folders(place):
+    """List the runs in a folder.
+
+    Args:
+        root: By default the project's runs folder.
+
+    Returns:
+        The runs, oldest first, in a list that displays as a table.
+
+    Example:
+        newest = ek.runs()[-1]
+    """
+    path = find_project().runs if root is None else Path(root).expanduser().resolve()
+    created: list[tuple[float, Run]] = []
+    damaged = []
+    for folder in find_run_folders(path):
         try:
-            found.append((float(folder.info().get("created", 0)), Run(folder.path)))
+            created.append((float(folder.info().get("created", 0)), Run(folder.path)))
         except (RunError, OSError, TypeError, ValueError):
             damaged.append(folder)
-    return Runs((run for _, run in sorted(found, key=lambda pair: pair[0])), damaged, place)
+    created.sort(key=lambda pair: pair[0])
+    return Runs((run for _, run in created), damaged, path)
 
-
+# %% ../../nbs/control/06_listing.ipynb #59604948
 def open_run(run: str | os.PathLike[str]) -> Run:
-    """The run in this folder, or with this folder name in the runs folder, or the newest with this `run.name`."""
+    """Get a handle on a run that any process has launched.
+
+    Args:
+        run: The run's folder, that folder's name in the runs folder, or a `run.name`, which means the newest such run.
+
+    Raises:
+        RunError: If there is no such run.
+
+    Example:
+        run = ek.open_run("digits")
+    """
     return find_run(run, exactly=False)
 
 
+def _was_launched_as(run: Run, name: str) -> bool:
+    info = RunFolder(run.dir).info()
+    return info.get("name") == name and "sweep" not in info
+
+
 def find_run(run: str | os.PathLike[str], *, exactly: bool) -> Run:
-    """What deletes a run asks for it `exactly`: by its folder, and never by a name that several may have."""
-    if RunFolder(run).exists():
+    """`open_run`. With `exactly`, as for deleting, a name that several runs have is refused."""
+    folder = RunFolder(run)
+    if folder.exists():
         return Run(run)
-    name, known = os.fspath(run), runs()
-    alike = [r for r in known if (info := r._folder.info()).get("name") == name and "sweep" not in info]
-    named = [r for r in known if r.name == name] or alike
-    if exactly and len(named) > 1:
-        raise RunError(f"`{name}` could be {', '.join(str(r.dir) for r in named[-5:])}. Say which.")
-    if not named and RunFolder(name).journal.exists():
-        RunFolder(name).info()  # which names the file that is missing
-    if not named:
-        hint = suggest(name, [r.name for r in known])
-        raise RunError(f"`{name}` is neither a run's folder nor the name of a run in {find_project().runs}.{hint}")
-    return named[-1]
+    name = os.fspath(run)
+    known = runs()
+    matches = [each for each in known if each.name == name]
+    if not matches:
+        matches = [each for each in known if _was_launched_as(each, name)]
+    if exactly and len(matches) > 1:
+        folders = ", ".join(str(each.dir) for each in matches[-5:])
+        raise RunError(f"`{name}` could be {folders}. Say which.")
+    if matches:
+        return matches[-1]
+    if folder.journal.exists():
+        folder.info()  # raises, and names the file that is missing
+    hint = suggest(name, [each.name for each in known])
+    raise RunError(f"`{name}` is neither a run's folder nor the name of a run in {find_project().runs}.{hint}")

@@ -25,11 +25,13 @@ from ..commands import halted_status
 from ..errors import RunFailed
 from ..launch import launch
 from ..run import Run
+from ..table import format_count
 from expkit.launcher.devices.gpus import (
     driver_version,
     list_gpu_processes,
     list_gpus,
     read_gpu_load,
+    unsupported_accelerator,
     unused_accelerator,
     visible_gpus,
 )
@@ -45,8 +47,8 @@ class Finding:
     """One line of the report. A `note` is worth knowing, but does not keep runs from working."""
 
     status: Literal["ok", "note", "failed"]
-    topic: str
-    text: str
+    topic: str  # what was checked
+    text: str  # what was found, and for a failure what to do
 
 
 def _version(package: str) -> str | None:
@@ -56,16 +58,19 @@ def _version(package: str) -> str | None:
 
 
 def _is_older(version: str, least: str) -> bool:
-    return [int(part) for part in re.findall(r"\d+", version)] < [int(part) for part in least.split(".")]
+    numbers = [int(part) for part in re.findall(r"\d+", version)]
+    return numbers < [int(part) for part in least.split(".")]
 
 
 def check_versions() -> Iterator[Finding]:
+    """Report the versions of expkit, Python, torch, CUDA and the driver. An old torch fails."""
     import torch
 
     found = [f"expkit {expkit.__version__}", f"Python {platform.python_version()}", f"torch {torch.__version__}"]
     if torch.version.cuda:
         found.append(f"CUDA {torch.version.cuda}")
-    if driver := driver_version():
+    driver = driver_version()
+    if driver:
         found.append(f"driver {driver}")
     if _is_older(torch.__version__, "2.11"):
         yield Finding("failed", "versions", f"{', '.join(found)}. Install torch 2.11 or later.")
@@ -77,12 +82,20 @@ WIDGETS = {"ipywidgets": "8.1", "bqplot": "0.13", "jupyterlab": "4.2"}  # the le
 
 
 def check_widgets() -> Iterator[Finding]:
-    versions = {name: version for name in WIDGETS if (version := _version(name))}
+    """Report the packages that the views need. One that is too old fails, and one that is missing does not."""
+    versions = {}
+    missing = []
+    for name in WIDGETS:
+        version = _version(name)
+        if version:
+            versions[name] = version
+        else:
+            missing.append(name)
     text = ", ".join(f"{name} {version}" for name, version in versions.items())
     old = [f"'{name}>={WIDGETS[name]}'" for name, version in versions.items() if _is_older(version, WIDGETS[name])]
     if old:
         yield Finding("failed", "widgets", f"{text}. The views need newer ones: `pip install {' '.join(old)}`.")
-    elif missing := [name for name in WIDGETS if name not in versions]:
+    elif missing:
         advice = "Runs work without. For the views, run `pip install '.[lab]'` in expkit's folder."
         yield Finding("note", "widgets", f"Not installed: {', '.join(missing)}. {advice}")
     else:
@@ -90,51 +103,65 @@ def check_widgets() -> Iterator[Finding]:
 
 
 def check_jupyterhub() -> Iterator[Finding]:
+    """Report whether a JupyterHub may end the runs together with this session."""
     if under_jupyterhub():
         yield Finding("note", "JupyterHub", JUPYTERHUB_WARNING)
     else:
         yield Finding("ok", "JupyterHub", "Not under one, so runs outlive this session.")
 
-# %% ../../../nbs/control/tools/04_doctor.ipynb #50a54341
+# %% ../../../nbs/control/tools/04_doctor.ipynb #19d6741a
 _ELSEWHERE = "Choose another folder with `runs` in settings.ini, or with EXPKIT_RUNS."
 
 
+def _explain_no_gpu() -> Finding:
+    """An accelerator that could be made to work is a failure, and one that expkit does not support only a note."""
+    reason = unused_accelerator()
+    if not reason:
+        return Finding("ok", "devices", f"No GPU is visible. Runs train on the CPU's {os.cpu_count()} cores.")
+    return Finding("note" if unsupported_accelerator() else "failed", "devices", f"{reason}.")
+
+
 class Doctor:
-    """`timeout` is how many seconds a trial run may take."""
+    """The checks that build on each other, and `examine`, which runs all checks.
+
+    Args:
+        timeout: How many seconds a test run may take.
+    """
 
     def __init__(self, timeout: float = 60) -> None:
         self.timeout = timeout
-        self.scratch: Path | None = None
-        self.free_gpus: list[int] = []
-        self.ranks_work = False
+        self.scratch: Path | None = None  # the test runs' folder, once it is made
+        self.free_gpus: list[int] = []  # by their index among the visible ones
+        self.ranks_work = False  # a test run has started and finished
 
     def check_devices(self) -> Iterator[Finding]:
+        """Report each GPU and who uses it, or why there is none."""
         gpus = visible_gpus()
-        if not gpus and (why := unused_accelerator()):
-            curable = not why.startswith("expkit")
-            yield Finding("failed" if curable else "note", "devices", f"{why}.")
-        elif not gpus:
-            yield Finding("ok", "devices", f"No GPU is visible. Runs train on the CPU's {os.cpu_count()} cores.")
-        cards = {card.uuid: card for card in list_gpus()}
+        if not gpus:
+            yield _explain_no_gpu()
+        known = {info.uuid: info for info in list_gpus()}
         for index, gpu in enumerate(gpus):
-            card, run = cards.get(gpu), device_holder(f"GPU {gpu}")
-            load = read_gpu_load(card) if card else None
-            topic, about = (f"GPU {card.index}", f"{card.name}, {card.uuid}, {load}. ") if card else (f"GPU {gpu}", "")
-            if run:
-                yield Finding("note", topic, f"{about}Held by the run {run}.")
-            elif card and load and load.busy:
-                users = "; ".join(list_gpu_processes(card)) or "it cannot be seen from here"
+            info = known.get(gpu)
+            holder = device_holder(f"GPU {gpu}")
+            load = read_gpu_load(info) if info else None
+            topic = f"GPU {info.index}" if info else f"GPU {gpu}"
+            about = f"{info.name}, {info.uuid}, {load}. " if info else ""
+            if holder:
+                yield Finding("note", topic, f"{about}Held by the run {holder}.")
+            elif info and load and load.busy:
+                users = "; ".join(list_gpu_processes(info)) or "it cannot be seen from here"
                 yield Finding("note", topic, f"{about}Used by another program ({users}).")
             else:
                 self.free_gpus.append(index)
                 yield Finding("ok", topic, f"{about}Free.")
         if gpus and not self.free_gpus:
-            yield Finding("note", "devices", "No GPU is free, so the trial runs use the CPU. Try again when one is.")
+            yield Finding("note", "devices", "No GPU is free, so the test runs use the CPU. Try again when one is.")
         if gpus and not os.access(lock_folder(), os.W_OK):
             advice = "Make it writable for all users, or name another with EXPKIT_LOCKS."
             yield Finding("failed", "devices", f"GPUs cannot be locked in {lock_folder()}. {advice}")
 
     def check_folder(self) -> Iterator[Finding]:
+        """Make the scratch folder among the user's runs, and see that there is room."""
         root = find_project().runs
         try:
             self.scratch = Path(tempfile.mkdtemp(prefix=".doctor-", dir=make_runs_root(root)))
@@ -149,13 +176,16 @@ class Doctor:
             yield Finding("ok", "runs folder", text)
 
     def check_locks(self) -> Iterator[Finding]:
+        """Take one lock twice, which must not work."""
         if not self.scratch:
             return
         path = self.scratch / "lock"
-        held = [acquire_lock(path), acquire_lock(path)]
-        for descriptor in filter(None, held):
-            os.close(descriptor)
-        if held[1] is not None:
+        first = acquire_lock(path)
+        second = acquire_lock(path)
+        for descriptor in (first, second):
+            if descriptor is not None:
+                os.close(descriptor)
+        if second is not None:
             yield Finding("failed", "locks", f"A file lock does not keep a second holder out. {_ELSEWHERE}")
         elif has_flock(path):
             yield Finding("ok", "locks", "The runs folder has working file locks.")
@@ -164,41 +194,54 @@ class Doctor:
             yield Finding("note", "locks", f"The runs folder has no `flock`, so {limit}. Mount it with that option.")
 
     def _launch(self, function: str, name: str, wait_at: int | None = None) -> Run:
+        """Start a function of `train.self_test` on the free GPUs or two CPU ranks. It holds in step `wait_at`."""
         assert self.scratch
-        where: dict[str, Any] = {"devices": self.free_gpus} if self.free_gpus else {"devices": "cpu", "nproc": 2}
-        settings = {"entry": f"expkit.train.self_test:{function}", "timeout": self.timeout / 2, "threads": 1, **where}
-        settings |= {"deterministic": True, "tensorboard": False, "checkpoint": {"every": 5}}
+        devices: dict[str, Any] = {"devices": self.free_gpus} if self.free_gpus else {"devices": "cpu", "nproc": 2}
+        settings = {
+            "entry": f"expkit.train.self_test:{function}",
+            "timeout": self.timeout / 2,
+            "threads": 1,
+            **devices,
+            "deterministic": True,
+            "tensorboard": False,
+            "checkpoint": {"every": 5},
+        }
         return launch({"wait_at": wait_at, "run": settings}, dir=self.scratch / name)
 
     def check_collective(self) -> Iterator[Finding]:
+        """Start ranks, and have them add up a number."""
         if not self.scratch:
             return
-        count = len(self.free_gpus)
-        ranks = f"{count} GPU{'s' * (count > 1)} over NCCL" if count else "2 CPU ranks over gloo"
+        ranks = f"{format_count(len(self.free_gpus), 'GPU')} over NCCL" if self.free_gpus else "2 CPU ranks over gloo"
         if not self._launch("all_reduce", "collective").wait(self.timeout):
             raise RunFailed(f"A sum over {ranks} came out wrong.")
         self.ranks_work = True
         yield Finding("ok", "collective", f"A sum over {ranks} is right.")
 
     def check_resume(self) -> Iterator[Finding]:
+        """Kill a rank between two checkpoints, resume, and compare the weights with those of an unbroken run."""
         if not self.ranks_work:
             yield Finding("note", "resume", "Not tried, since no run could be started.")
             return
-        (whole := self._launch("train", "whole")).wait(self.timeout)
+        unbroken = self._launch("train", "whole")
+        unbroken.wait(self.timeout)
         killed = self._launch("train", "killed", wait_at=13)
         folder = RunFolder(killed.dir)
-        poll_until(
-            lambda: (killed.step == 12 and killed.last and killed.last.step == 10) or halted_status(folder),
-            self.timeout,
-        )
+
+        def is_waiting() -> bool:
+            checkpoint = killed.last
+            return killed.step == 12 and checkpoint is not None and checkpoint.step == 10
+
+        poll_until(lambda: is_waiting() or halted_status(folder), self.timeout)
         if halted_status(folder):
-            killed.wait()
+            killed.wait()  # raises its error
         os.kill(read_status(folder).rank_pids[-1], signal.SIGKILL)
         poll_until(lambda: halted_status(folder), self.timeout)
         killed.resume().wait(self.timeout)
-        assert killed.last and whole.last
-        ours, theirs = killed.last.weights(), whole.last.weights()
-        if not all(ours[name].equal(theirs[name]) for name in ours):
+        assert killed.last and unbroken.last
+        weights = killed.last.weights()
+        expected = unbroken.last.weights()
+        if not all(tensor.equal(expected[name]) for name, tensor in weights.items()):
             raise RunFailed("A run that was killed and resumed ended with other weights than an unbroken one.")
         yield Finding("ok", "resume", "A rank was killed in step 13, and the run resumed bit for bit.")
 
@@ -227,9 +270,9 @@ class Doctor:
                 try:
                     yield from check()
                 except TimeoutError:
-                    yield Finding("failed", topic, f"The trial run did not end within {self.timeout:g} s. {advice}")
+                    yield Finding("failed", topic, f"The test run did not end within {self.timeout:g} s. {advice}")
                 except Exception as error:
-                    cause = str(error).partition("\n\n")[0].rstrip(".")
+                    cause = str(error).partition("\n\n")[0].rstrip(".")  # without a rank's traceback
                     yield Finding("failed", topic, f"{cause}. {advice}".strip())
         finally:
             self._clean_up()

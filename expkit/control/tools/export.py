@@ -15,63 +15,55 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, cast
 
 from ...config.instantiate import imported_names
 from ...config.loading import overrides_between
 from ...config.tree import Tree, get, leaves, put
 from ...config.yaml_io import dump_yaml
+from ...job.utils.pickling import pickled_strings
 from ...store.code import CodeSnapshot, remap_path
 from ...store.fs import RunError, read_json
 from ...store.journal import Journal
 from ...store.run_folder import RunFolder
+
+if TYPE_CHECKING:
+    from expkit.control.tools.export_check import TryOutResult
 
 # %% ../../../nbs/control/tools/01_export.ipynb #43da2e09
 class ExportWarning(UserWarning):
     """The script is not the whole story."""
 
 
+def _planned_edits(journal: Journal) -> list[Tree]:
+    """The run's edits after its first step, in the form of `run.edits`."""
+    edits = []
+    for step in sorted({edit.step for edit in journal.edits} - {1}):
+        overrides = overrides_between(journal.frozen_config(step - 1), journal.frozen_config(step))
+        if not overrides:
+            continue
+        entries = [entry for entry in journal.entries if entry["step"] == step and entry.get("edits")]
+        edit = {"step": step, "set": overrides, "restart": not all(entry.get("live") for entry in entries)}
+        if entries[-1].get("epoch"):
+            edit["epoch"] = entries[-1]["epoch"]
+        edits.append(edit)
+    return edits
+
+
 def exported_config(journal: Journal) -> Tree:
     """The first step's config, with the later edits planned, and the ranks and threads that decide the rounding."""
-    tree, edits = journal.frozen_config(1), []
-    first = next(entry for entry in reversed(journal.attempts) if entry["step"] == 1)
-    for step in sorted({edit.step for edit in journal.edits} - {1}):
-        entries = [entry for entry in journal.entries if entry["step"] == step and entry.get("edits")]
-        if words := overrides_between(journal.frozen_config(step - 1), journal.frozen_config(step)):
-            edits.append({"step": step, "set": words, "restart": not all(entry.get("live") for entry in entries)})
-            edits[-1] |= {"epoch": epoch} if (epoch := entries[-1].get("epoch")) else {}
+    tree = journal.frozen_config(1)
+    first = [attempt for attempt in journal.attempts if attempt["step"] == 1][-1]
     threads = first.get("threads") or read_json(journal.folder.environment).get("threads")
-    for key, value in {"run.nproc": first["ranks"], "run.threads": threads, "run.edits": edits}.items():
+    settings = {"run.nproc": first["ranks"], "run.threads": threads, "run.edits": _planned_edits(journal)}
+    for key, value in settings.items():
         if value:
             put(tree, key, value)
     return tree
 
-# %% ../../../nbs/control/tools/01_export.ipynb #d5043ca3
-def _imports(source: str) -> set[str]:
-    with contextlib.suppress(SyntaxError, ValueError):
-        return {name.partition(".")[0] for name in imported_names(ast.parse(source), "_").values()}
-    return set()
-
-
-def project_modules(code: CodeSnapshot, wanted: set[str]) -> dict[str, Path]:
-    """By name, the snapshot's modules and packages among `wanted`, and those that they import."""
-    manifest, found = code.manifest(), dict[str, Path]()
-    mirrors = {root: str(code.snapshot_dir(i)) for i, root in enumerate(manifest.roots)}
-    folders = [Path(place) for entry in manifest.sys_path if (place := remap_path(entry, mirrors))]
-    queue = [name for name in wanted if name.isidentifier()]
-    while queue:
-        places = (path for folder in folders for path in (folder / queue[-1], folder / f"{queue[-1]}.py"))
-        path = next(
-            (path for path in places if (path.is_file() and path.suffix == ".py") or any(path.glob("**/*.py"))), None
-        )
-        if (name := queue.pop()) not in found and path:
-            found[name] = path
-            files = path.rglob("*.py") if path.is_dir() else [path]
-            queue += [other for file in files for other in _imports(file.read_text(errors="replace"))]
-    return found
-
-# %% ../../../nbs/control/tools/01_export.ipynb #b3072b62
+# %% ../../../nbs/control/tools/01_export.ipynb #f40b2d05
 _HEAD = '''"""Trains as the run {run} did. Usage: python {script} [KEY=VALUE ...] [--dir D]"""'''
 _VALUES = """# The statements above do not give these the values that the run had, so they are loaded instead.
 # To do without the file, seed what is random and load what is data, above. Then delete these lines.
@@ -86,92 +78,167 @@ _MAIN = """if __name__ == "__main__":
     run_script(__file__, "{name}")"""
 
 
-def _joined(parts: list[str]) -> str:
-    """With blank lines around what takes several lines, and after the imports."""
-    text = parts[0]
-    for before, part in itertools.pairwise(parts):
-        imports = [each.startswith(("import ", "from ")) for each in (before, part)]
-        blocks = any(re.search(r"^(def|class|if __name__)\b", each, re.M) for each in (before, part))
-        spaced = "\n" in before or "\n" in part or imports[0] != imports[1] or before is parts[0]
-        text += "\n" * (3 if blocks else 2 if spaced else 1) + part
-    return text + "\n"
+@dataclass(kw_only=True)
+class _ScriptBody:
+    """What goes between the script's docstring and its last lines."""
+
+    statements: list[str] = field(default_factory=list)
+    function_name: str | None = None  # None if the run's function is not from cells
+    values: bytes | None = None  # a pickle of what the statements do not recreate
+    notes: list[str] = field(default_factory=list)  # for the user
 
 
-def _try_out(folder: RunFolder, number: int, asked: dict[str, Any]) -> tuple[dict[str, Any], bytes]:
+def _try_out(folder: RunFolder, number: int, statements: list[str], name: str) -> tuple["TryOutResult", bytes]:
+    """Run the statements in a new process. Returns what it found, and a pickle of the values that came out wrong."""
     with tempfile.TemporaryDirectory() as path:
-        Path(path, "asked.json").write_text(json.dumps(asked))
-        command = [
-            sys.executable,
-            "-P",
-            "-c",
-            "import expkit.control.tools.export_check as _; _.main()",
-            str(folder.path),
-            str(number),
-            path,
-        ]
-        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
-        if not (answer := read_json(Path(path, "answer.json"))):
-            raise RunError(f"The run's code could not be tried out:\n{done.stderr[-2000:]}")
-        return answer, Path(path, "values.pkl").read_bytes()
+        Path(path, "asked.json").write_text(json.dumps({"statements": statements, "name": name}))
+        code = "import expkit.control.tools.export_check as _; _.main()"
+        command = [sys.executable, "-P", "-c", code, str(folder.path), str(number), path]
+        process = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
+        result = read_json(Path(path, "answer.json"))
+        if not result:
+            raise RunError(f"The run's code could not be tried out:\n{process.stderr[-2000:]}")
+        return cast("TryOutResult", result), Path(path, "values.pkl").read_bytes()
 
 
-def _from_cells(folder: RunFolder, number: int, remarks: list[str]) -> tuple[list[str], str | None, bytes | None]:
-    """The script's statements, the function's name, and the values that must be stored."""
-    asked = read_json(CodeSnapshot(folder, number).statements) or {"statements": []}
-    answer, values = _try_out(folder, number, asked | {"name": (name := asked.get("name") or "train")})
-    parts = list(asked["statements"])
-    for index, error in answer["errors"].items():
-        lines = [f"This failed outside the notebook, with {error}", parts[int(index)]]
-        parts[int(index)] = "\n".join(f"# {line}" for line in "\n".join(lines).splitlines())
-    if wrong := answer["wrong"]:
-        parts.append("\n".join([_VALUES, *(f'{name} = _saved["{name}"]' for name in wrong)]))
-        named = ", ".join(f"`{name}` (a {kind})" for name, kind in wrong.items())
-        remarks.append(
+def _body_from_cells(folder: RunFolder, number: int) -> _ScriptBody:
+    """The statements of a snapshot. Those that fail are made comments, and values that differ are loaded instead."""
+    chosen = read_json(CodeSnapshot(folder, number).statements)
+    name = chosen.get("name") or "train"
+    body = _ScriptBody(statements=list(chosen.get("statements", [])))
+    result, values = _try_out(folder, number, body.statements, name)
+    for index, error in result["errors"].items():
+        text = f"This failed outside the notebook, with {error}\n{body.statements[int(index)]}"
+        body.statements[int(index)] = "\n".join(f"# {line}" for line in text.splitlines())
+    if result["wrong"]:
+        loads = [f'{variable} = _saved["{variable}"]' for variable in result["wrong"]]
+        body.statements.append("\n".join([_VALUES, *loads]))
+        body.values = values
+        named = ", ".join(f"`{variable}` (a {kind})" for variable, kind in result["wrong"].items())
+        body.notes.append(
             f"The cells' statements do not recreate {named}, so the script loads the run's own from values.pkl. To do "
             "without that file, seed what is random, or load the data from a file, in a cell or inside the function."
         )
-    return [*parts, _CELLS], name if answer["has_function"] else None, values if wrong else None
+    body.statements.append(_CELLS)
+    if result["has_function"]:
+        body.function_name = name
+    return body
 
-# %% ../../../nbs/control/tools/01_export.ipynb #8cae0f4d
-def export_script(folder: RunFolder, target: Path) -> tuple[Path, list[str]]:
-    """Write the files into `target`, and return the script's path and what to warn of. No file there is replaced."""
-    journal, remarks = Journal(folder).verified(), list[str]()
-    if journal.is_script:
-        raise RunError(f"{folder.path.name} is a script already: {journal.info['script']['path']}.")
-    if not journal.attempts:
-        raise RunError(f"{folder.path.name} has not started yet.")
-    code, tree = CodeSnapshot(folder, journal.code), exported_config(journal)
-    code.verify()
-    if journal.code_at(1) != journal.code:
-        remarks.append(
-            "The run's code changed on the way. The script has the newest, and will not give the same weights."
-        )
-    parts, name, values = _from_cells(folder, journal.code, remarks) if code.function.exists() else ([], None, None)
-    if name is None:
-        where, _, name = (get(journal.config(), "run.entry", None) or "expkit:fit").rpartition(":")
-        parts.insert(0, f"from {Path(where).stem if where.endswith('.py') else where} import {name}")
-    named = {
-        re.split(r"[.:]", value)[0]
-        for _, value in leaves(journal.config())
-        if isinstance(value, str) and re.search(r"\w[.:]\w", value)
-    }
-    stored = {
-        word.decode() for word in re.findall(rb"\x8c.([A-Za-z_]\w*)", values or b"", re.S)
-    }  # the modules that it names
-    modules = project_modules(code, _imports("\n".join(parts)) | named | stored)
-    script = "train_run.py" if "train" in modules else "train.py"
-    put(tree, "run.entry", f"{script}:{name}")
-    head = _HEAD.format(run=re.sub(r'["\\]', "_", folder.path.name), script=script)
-    files = {script: _joined([head, *parts, _MAIN.format(name=name)]).encode(), "config.yaml": dump_yaml(tree).encode()}
-    files |= {"values.pkl": values} if values else {}
-    if taken := [name for name in (*files, *(path.name for path in modules.values())) if (target / name).exists()]:
+
+def _blank_lines_between(first: str, second: str) -> int:
+    """Two around a definition, and one around other statements of several lines and around the imports."""
+    if any(re.search(r"^(def|class|if __name__)\b", statement, re.M) for statement in (first, second)):
+        return 2
+    imports = ("import ", "from ")
+    if "\n" in first or "\n" in second or first.startswith(imports) != second.startswith(imports):
+        return 1
+    return 0
+
+
+def _format_script(docstring: str, statements: list[str]) -> str:
+    text = docstring
+    for index, (before, statement) in enumerate(itertools.pairwise([docstring, *statements])):
+        blank_lines = _blank_lines_between(before, statement)
+        if index == 0:
+            blank_lines = max(blank_lines, 1)
+        text += "\n" * (blank_lines + 1) + statement
+    return text + "\n"
+
+# %% ../../../nbs/control/tools/01_export.ipynb #487a25eb
+def _top_level_imports(source: str) -> set[str]:
+    with contextlib.suppress(SyntaxError, ValueError):
+        return {name.partition(".")[0] for name in imported_names(ast.parse(source), "_").values()}
+    return set()
+
+
+def _mentioned_modules(body: _ScriptBody, tree: Tree) -> set[str]:
+    """All names that may be top-level modules which the script needs."""
+    names = _top_level_imports("\n".join(body.statements))
+    for _, value in leaves(tree):
+        if isinstance(value, str) and re.search(r"\w[.:]\w", value):
+            names.add(re.split(r"[.:]", value)[0])
+    if body.values:
+        names.update(text.partition(".")[0] for text in pickled_strings(body.values))
+    return names
+
+
+def _find_in(folders: list[Path], name: str) -> Path | None:
+    """The first package or module with this name."""
+    for folder in folders:
+        for path in (folder / name, folder / f"{name}.py"):
+            if (path.is_file() and path.suffix == ".py") or any(path.glob("**/*.py")):
+                return path
+    return None
+
+
+def project_modules(snapshot: CodeSnapshot, wanted: set[str]) -> dict[str, Path]:
+    """By name, the snapshot's modules and packages among `wanted`, and those that they import."""
+    manifest = snapshot.manifest()
+    copies = {root: str(snapshot.snapshot_dir(index)) for index, root in enumerate(manifest.roots)}
+    sys_path = [remap_path(entry, copies) for entry in manifest.sys_path]
+    folders = [Path(entry) for entry in sys_path if entry]
+    found: dict[str, Path] = {}
+    pending = [name for name in wanted if name.isidentifier() and len(name) < 250]  # a longer one is no file's name
+    while pending:
+        name = pending.pop()
+        path = None if name in found else _find_in(folders, name)
+        if path:
+            found[name] = path
+            files = path.rglob("*.py") if path.is_dir() else [path]
+            for file in files:
+                pending += _top_level_imports(file.read_text(errors="replace"))
+    return found
+
+# %% ../../../nbs/control/tools/01_export.ipynb #72d635e5
+def _write_files(target: Path, files: dict[str, bytes], modules: list[Path]) -> None:
+    names = [*files, *(path.name for path in modules)]
+    taken = [name for name in names if (target / name).exists()]
+    if taken:
         raise RunError(f"{target} already holds {', '.join(taken)}. Choose another folder.")
     try:
         target.mkdir(parents=True, exist_ok=True)
-        for path in modules.values():
-            (shutil.copytree if path.is_dir() else shutil.copy)(path, target / path.name)
+        for path in modules:
+            if path.is_dir():
+                shutil.copytree(path, target / path.name)
+            else:
+                shutil.copy(path, target / path.name)
         for name, data in files.items():
             (target / name).write_bytes(data)
     except OSError as error:
         raise RunError(f"Cannot write to {target}: {error.strerror}.") from None
-    return target / script, remarks
+
+
+def export_script(folder: RunFolder, target: Path) -> tuple[Path, list[str]]:
+    """Write the files into `target`, and return the script's path and what to warn of. No file there is replaced."""
+    journal = Journal(folder).verified()
+    if journal.is_script:
+        raise RunError(f"{folder.path.name} is a script already: {journal.info['script']['path']}.")
+    if not journal.attempts:
+        raise RunError(f"{folder.path.name} has not started yet.")
+    tree = exported_config(journal)
+    snapshot = CodeSnapshot(folder, journal.code)
+    snapshot.verify()
+    notes = []
+    if journal.code_at(1) != journal.code:
+        notes.append(
+            "The run's code changed on the way. The script has the newest, and will not give the same weights."
+        )
+
+    body = _body_from_cells(folder, journal.code) if snapshot.function.exists() else _ScriptBody()
+    name = body.function_name
+    if name is None:
+        entry = get(journal.config(), "run.entry", None) or "expkit:fit"
+        source, _, name = entry.rpartition(":")
+        module = Path(source).stem if source.endswith(".py") else source
+        body.statements.insert(0, f"from {module} import {name}")
+    modules = project_modules(snapshot, _mentioned_modules(body, journal.config()))
+
+    script = "train_run.py" if "train" in modules else "train.py"
+    put(tree, "run.entry", f"{script}:{name}")
+    docstring = _HEAD.format(run=re.sub(r'["\\]', "_", folder.path.name), script=script)
+    text = _format_script(docstring, [*body.statements, _MAIN.format(name=name)])
+    files = {script: text.encode(), "config.yaml": dump_yaml(tree).encode()}
+    if body.values:
+        files["values.pkl"] = body.values
+    _write_files(target, files, list(modules.values()))
+    return target / script, notes + body.notes

@@ -40,9 +40,6 @@ class StopCause:
     signals: set[int] = field(default_factory=set)
     by_command: bool = False
 
-    stopped_by = property(lambda self: self.signals)  # SHIM
-    asked_to_stop = property(lambda self: self.by_command)  # SHIM
-
 
 class CommandInbox:
     """The commands that a run receives, and the replies that it owes.

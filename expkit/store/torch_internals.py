@@ -23,8 +23,6 @@ if TYPE_CHECKING:
 # %% ../../nbs/store/12_torch_internals.ipynb #85ed55c7
 _ALIASES = {
     "foreach_add_": "torch:_foreach_add_",
-    "foreach_clamp_max_": "torch:_foreach_clamp_max_",
-    "foreach_clamp_min_": "torch:_foreach_clamp_min_",
     "foreach_copy_": "torch:_foreach_copy_",
     "foreach_div_": "torch:_foreach_div_",
     "foreach_lerp_": "torch:_foreach_lerp_",
@@ -44,8 +42,6 @@ _ALIASES = {
 
 if TYPE_CHECKING:
     foreach_add_ = torch._foreach_add_
-    foreach_clamp_max_ = torch._foreach_clamp_max_
-    foreach_clamp_min_ = torch._foreach_clamp_min_
     foreach_copy_ = torch._foreach_copy_
     foreach_div_ = torch._foreach_div_
     foreach_lerp_ = torch._foreach_lerp_

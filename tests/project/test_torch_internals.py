@@ -52,7 +52,7 @@ def test_each_alias_exists(name):
 
 
 def test_foreach_functions():
-    with needed_for("the EMA, the scaling and clipping of gradients, and DDP's buckets"):
+    with needed_for("the EMA, the scaling of gradients, and DDP's buckets"):
         values = [torch.zeros(2)]
         internals.foreach_copy_(values, [torch.tensor([2.0, 10.0])])
         internals.foreach_mul_(values, 3.0)
@@ -60,9 +60,6 @@ def test_foreach_functions():
         internals.foreach_add_(values, [torch.ones(2)])
         internals.foreach_lerp_(values, [torch.zeros(2)], 0.5)
         assert internals.foreach_sub(values, [torch.ones(2)])[0].tolist() == [1, 7]
-        internals.foreach_clamp_min_(values, 3.0)
-        internals.foreach_clamp_max_(values, 5.0)
-        assert values[0].tolist() == [3, 5]
 
 
 def test_the_backward_pass_can_be_seen_and_followed():

@@ -274,7 +274,6 @@ class IterableLoader:
     ) -> None:
         self.ctx = ctx
         self.spec = spec
-        self.source = spec  # the name that the checks read
         self.group = group
         self.sharded = spec.sharded  # None until the first pass has found out
         self.stateful = _find_stateful(spec)

@@ -151,7 +151,6 @@ class MapStyleLoader:
     ) -> None:
         self.ctx = ctx
         self.spec = spec
-        self.source = spec  # the name that the checks read
         self.group = group
         self.sharded = False  # whether each rank has its own part; found out for each pass
         self.by_batch = spec.batch_sampler is not None  # whether the sampler's items are whole batches

@@ -161,8 +161,6 @@ def reproduce(
     run: RunName, keep: Annotated[bool, typer.Option("--keep", help="Keep the copy even if it is identical.")] = False
 ) -> None:
     """Run a run again from its saved code, config and journal, and say where it first differs, if it does."""
-    from expkit.control.lifecycle.fork import reproduce as reproduce_run
-
     printed_at = time.monotonic()
 
     def print_progress(status: Status) -> None:
@@ -171,7 +169,7 @@ def reproduce(
             printed_at = time.monotonic()
             print(format_progress(status), file=sys.stderr)
 
-    result = reproduce_run(open_run(run), keep=keep, watch=print_progress)
+    result = open_run(run)._reproduce(keep=keep, watch=print_progress)
     print(result)
     raise typer.Exit(0 if result.identical else 1)
 

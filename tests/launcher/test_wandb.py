@@ -14,7 +14,7 @@ from helpers import reach, until
 from jobs import config
 
 import expkit as ek
-from expkit.launcher.loggers.wandb import wait_for_loggers
+from expkit.launcher.loggers import wait_for_loggers
 from expkit.store.run_folder import RunFolder
 
 WANDB = [

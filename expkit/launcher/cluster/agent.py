@@ -143,10 +143,6 @@ class Agent:
         self.rank_failed = False
         self._reported_at = 0.0
 
-    @property
-    def line(self) -> StoreQueue:  # SHIM
-        return self.queue  # SHIM
-
     def place(self, settings: RunSettings) -> Placement:
         """On rank 0: the run's placement, with the origins of all processes."""
         placement = self.world.with_hellos(self.queue.hellos).place(settings)

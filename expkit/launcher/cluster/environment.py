@@ -58,8 +58,6 @@ class ClusterEnvironment:
             return dataclasses.replace(completed, local_rank=neighbours.index(self.rank), local_size=len(neighbours))
         return completed
 
-    among = with_hellos  # SHIM
-
     def place(self, settings: RunSettings) -> Placement:
         """The placement on this node's GPUs, or on this process's own GPU."""
         try:

@@ -34,7 +34,9 @@ with contextlib.suppress(ImportError):  # `make gpu-check` does without
 def pytest_collection_modifyitems(items):
     """The longest first, so that no worker is left alone with one at the end."""
     items.sort(key=lambda item: item.path.parent.name != "gpu")  # together, since they take a fork server of their own
-    items.sort(key=lambda item: item.path.stem not in ("test_slurm", "test_worlds", "test_browser", "test_wheel"))
+    items.sort(
+        key=lambda item: item.path.stem not in ("test_slurm", "test_external_launchers", "test_browser", "test_wheel")
+    )
 
 
 @pytest.fixture(autouse=True)

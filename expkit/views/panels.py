@@ -18,7 +18,7 @@ import expkit
 from ..config.tree import ABSENT
 from ..config.values import format_value
 from ..control.compare import Comparison
-from ..control.run import RunRecord
+from ..control.run import Run
 from ..control.table import Row, config_columns, format_cell, format_progress, format_size
 from ..store.checkpoint.reader import Checkpoint, ScriptCheckpoint, best_first
 from ..store.journal import Edit
@@ -34,7 +34,7 @@ def headline(name: str, status: Status) -> str:
     return tag("span", name, "ek-title") + tag("span", status.state, kind) + tag("span", format_progress(status))
 
 
-def lineage(run: RunRecord) -> str:
+def lineage(run: Run) -> str:
     """Where a fork came from, and the user's tags and note."""
     origin = [f"Forked from {parent[0]} at step {parent[1]:,}"] if (parent := run.parent) else []
     words = " · ".join(filter(None, [*origin, ", ".join(run.tags), run.note]))

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..control.run import RunRecord, monitored_metric
+from ..control.run import Run, monitored_metric
 from ..control.table import metric_sort_key
 from ..store.journal import Edit, Journal
 from ..store.metrics import Curves, Rows
@@ -32,7 +32,7 @@ def chart_groups(names: Iterable[str], monitor: str | None = None) -> dict[str, 
 class Source:
     """`update` reads what is new."""
 
-    def __init__(self, run: RunRecord, label: str | None = None) -> None:
+    def __init__(self, run: Run, label: str | None = None) -> None:
         self.run, self.label, self.curves = run, label or run.name, Curves(RunFolder(run.dir))
         self.starts, self.offsets = np.zeros(1, int), np.zeros(1)
         self.edits: list[Edit] = []

@@ -117,7 +117,8 @@ def fingerprint(batch: Any, depth: int = 3) -> str:
     digest = hashlib.blake2b(digest_size=8)
     for leaf in leaves(batch):
         if isinstance(leaf, torch.Tensor):
-            values = leaf.detach().cpu().to_dense().flatten().contiguous()
+            values = leaf.detach().cpu().to_dense().flatten()
+            values = values.clone(memory_format=torch.contiguous_format)  # `contiguous` keeps a lone value's stride
             digest.update(values.view(torch.uint8).numpy().tobytes())
         elif hasattr(leaf, "tobytes") and getattr(leaf, "dtype", None) != np.dtype(object):
             digest.update(leaf.tobytes())

@@ -13,8 +13,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..control.run import Run, monitored_metric
-from ..control.table import metric_sort_key
+from ..control.run import Run
+from ..control.table import metric_sort_key, monitored_metric
 from ..store.journal import Edit, Journal
 from ..store.metrics import Curves, Rows
 from ..store.run_folder import RunFolder

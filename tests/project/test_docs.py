@@ -1,5 +1,6 @@
 """The manual matches the product."""
 
+import ast
 import re
 import runpy
 import subprocess
@@ -37,3 +38,15 @@ def test_links_lead_somewhere():
             assert target.exists(), f"{page.name}: {file}"
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.M) if anchor else []
             assert not anchor or anchor in [re.sub(r"[^\w-]", "", h.lower().replace(" ", "-")) for h in headings]
+
+
+def test_architecture_page_names_what_exists():
+    defined = set()
+    for path in (REPO / "expkit").rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ClassDef | ast.FunctionDef):
+                defined.add(node.name)
+                defined.update(f"{node.name}.{inner.name}" for inner in node.body if isinstance(inner, ast.FunctionDef))
+    page = (REPO / "docs/architecture.md").read_text()
+    named = re.findall(r"`([A-Z][a-z]\w+(?:\.\w+)?|[a-z]+_[a-z_]+)`", page)
+    assert len(named) > 40 and [name for name in named if name not in defined] == []

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['clone_run', 'starting_points', 'describe_replay', 'check_step', 'fork_run', 'Verdict', 'environment_changes',
-           'differing_tensor', 'reproduce_run', 'reproduce']
+           'differing_tensor', 'reproduce_run']
 
 # %% ../../../nbs/control/lifecycle/03_fork.ipynb #acff777b
 import contextlib
@@ -337,7 +337,3 @@ def reproduce_run(folder: RunFolder, *, keep: bool, watch: Callable[[Status], No
             delete_run(copy)
     environment = {} if step is None else environment_changes(folder, copy, step)
     return Verdict(step=step, finding=finding, environment=environment, copy=copy if keep else None)
-
-
-def reproduce(run: Any, *, keep: bool, watch: Callable[[Status], None]) -> Any:  # TEMPORARY
-    return run._reproduce(keep=keep, watch=watch)

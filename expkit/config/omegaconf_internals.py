@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['full_key', 'holds_section', 'set_metadata', 'get_metadata', 'record_reads']
 
-# %% ../../nbs/config/03_omegaconf_internals.ipynb #f01cf5d5
+# %% ../../nbs/config/03_omegaconf_internals.ipynb #73f6239f
+import re
 from typing import Any
 
 from omegaconf import DictConfig
@@ -14,8 +15,10 @@ from .tree import join_key
 
 # %% ../../nbs/config/03_omegaconf_internals.ipynb #3c67bc74
 def full_key(section: DictConfig) -> str:
-    """Return the key of `section` from the top of its config, such as `model.head`."""
-    return section._get_full_key(None)
+    """Return the key of `section` from the top of its config, such as `model.layers.0`."""
+    # Asked for its own key, an item of a list answers `layers0`. So ask for that of a child.
+    child_key = section._get_full_key("_")
+    return re.sub(r"\[(\d+)\]", r".\1", child_key).removesuffix("_").strip(".")
 
 
 def holds_section(cfg: DictConfig, name: Any) -> bool:

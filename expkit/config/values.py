@@ -166,7 +166,8 @@ def _parse_inline_yaml(text: str) -> Any:
 def _parse_untyped(text: str) -> Any:
     """Parse text with no type to go by. Only what is beyond doubt is converted: `no` and `007` stay text."""
     if text.startswith(("[", "(")):
-        return [parse_value(item) for item in split_items(text)]
+        items = split_items(text)
+        return text if items == [text] else [parse_value(item) for item in items]  # `[v2]final` is no list
     if text.startswith("{"):
         return _parse_inline_yaml(text)
     if re.fullmatch(r"[-+]?0,0\d+", text):

@@ -32,6 +32,10 @@ class Callback:
         Args:
             job: The rank's job. `job.step` is the step that was restored, or 0.
             model: The model that is being trained.
+
+        Example:
+            def on_start(self, job, model):
+                model.requires_grad_(job.step >= 1000)
         """
 
     def on_step(self, job: "Job", model: Any, values: dict[str, Any]) -> None:
@@ -41,6 +45,10 @@ class Callback:
             job: The rank's job.
             model: The model that is being trained.
             values: This rank's numbers from `train_step`, and "grad_norm".
+
+        Example:
+            def on_step(self, job, model, values):
+                job.log_if(values["loss"] > 10, spike=values["loss"])
         """
 
     def on_validation(self, job: "Job", model: Any, results: dict[str, Any]) -> None:
@@ -50,6 +58,10 @@ class Callback:
             job: The rank's job.
             model: The moving average, if there is one, and else the model.
             results: The results over all ranks, under names such as "val/loss".
+
+        Example:
+            def on_validation(self, job, model, results):
+                job.log_image("samples", model.sample(16))
         """
 
     def on_epoch_end(self, job: "Job", model: Any) -> None:
@@ -58,6 +70,10 @@ class Callback:
         Args:
             job: The rank's job.
             model: The model that is being trained.
+
+        Example:
+            def on_epoch_end(self, job, model):
+                job.log(weight_norm=model.head.weight.norm())
         """
 
     def on_finish(self, job: "Job", model: Any) -> None:
@@ -66,6 +82,10 @@ class Callback:
         Args:
             job: The rank's job.
             model: The trained model.
+
+        Example:
+            def on_finish(self, job, model):
+                job.log_text("final", generate(model))
         """
 
 # %% ../../nbs/train/02_callbacks.ipynb #fedd18b4

@@ -79,6 +79,15 @@ class ConfigEditor(ipywidgets.VBox):  # type: ignore[misc]
 
     `ek.launch(editor)` uses `fn` and `options`. So does the Launch button, which keeps the `Run` in `run`.
     Opened on a run, the form marks the keys that act live, and its buttons edit that run or fork it.
+
+    Args:
+        cfg: A config file, a mapping, or a `Run`.
+        fn: The training function. By default it is `ek.fit`.
+        **options: Arguments of `ek.launch`, such as `nproc`.
+
+    Example:
+        editor = ek.ConfigEditor("digits.yaml", nproc=2)
+        editor  # shows the form
     """
 
     def __init__(self, cfg: Any = None, fn: Callable[..., Any] | None = None, **options: Any) -> None:
@@ -160,6 +169,11 @@ class ConfigEditor(ipywidgets.VBox):  # type: ignore[misc]
         self._show(sweep(self, grid=grid))
 
     def close(self) -> None:
+        """Close the form, and free its widgets.
+
+        Example:
+            editor.close()
+        """
         if hasattr(self, "_dashboard") and self.comm:
             release([self, self._pages.form.spare])
 

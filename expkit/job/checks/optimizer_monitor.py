@@ -19,8 +19,8 @@ from ..checkpoint.implicit_state import LeftoverGradients
 from ..checkpoint.optim_state import group_sizes, parameters_of
 from ..checkpoint.registry import Kind, StateRegistry, contains_object
 from ..protocol import NoLoop
-from ..strategies.ddp import average_gradients, broadcast
 from ..utils.checksums import checksum
+from ..utils.collectives import average_gradients, broadcast
 from ...store.checkpoint.serialization import is_sharded
 
 # %% ../../../nbs/job/checks/01_optimizer_monitor.ipynb #cdbcded0

@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST_ARGS ?=
 
-.PHONY: demo test lab lint export bench faults gpu-check
+.PHONY: demo test test-quick lab lint export bench faults gpu-check
 
 $(VENV)/.ready: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "expkit needs Python 3.11 or later: make PYTHON=...")'

@@ -37,12 +37,12 @@ from .run import Run
 from ..launcher.code.serialization import PickledFunction
 from ..launcher.code.snapshot import save_snapshot
 from ..launcher.plan import plan_next
-from ..store.checkpoint.reader import FROZEN_MISMATCH, Checkpoint
+from ..store.checkpoint.reader import Checkpoint
 from ..store.code import CodeSnapshot
 from ..store.fs import RunError
 from ..store.journal import Journal
 from ..store.run_folder import RunFolder, ScriptInfo
-from ..store.status import read_status
+from ..store.status import NoteKind, read_status
 
 # %% ../../nbs/control/05_launch.ipynb #e9e93f2e
 def prepare_config(cfg: Any, overrides: Iterable[str], nproc: int | None, name: str | None) -> tuple[Tree, str | None]:
@@ -248,9 +248,8 @@ def evaluate_checkpoint(run: Run, checkpoint: Checkpoint, overrides: Iterable[st
         evaluation = Run(folder.path)
         evaluation.wait()
         metrics = evaluation.metrics()
-        for note in evaluation.notes:
-            if note.startswith(FROZEN_MISMATCH):  # the one note that casts doubt on the results
-                warnings.warn(note, stacklevel=2)
+        for note in read_status(folder).notes_of(NoteKind.FROZEN_MISMATCH):  # these cast doubt on the results
+            warnings.warn(note, stacklevel=2)
     if metrics.empty:
         raise RunError("Nothing was evaluated. That takes `ek.fit` with validation data, or `job.evaluating`.")
     return {str(name): float(value) for name, value in metrics.iloc[-1].items()}

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['LIVE_STATES', 'HALTED_STATES', 'HEARTBEAT_TIMEOUT', 'SCRIPT', 'FORGOTTEN', 'RunState', 'Failure', 'RunSummary',
-           'Status', 'write_status', 'stored_status', 'SlurmJob', 'run_slurm_command', 'cancel_slurm_job',
+           'Status', 'NoteKind', 'write_status', 'stored_status', 'SlurmJob', 'run_slurm_command', 'cancel_slurm_job',
            'query_slurm_job', 'slurm_error_output', 'query_slurm_job_cached', 'is_locked', 'is_externally_queued',
            'is_queued_in_sweep', 'read_status', 'claim_run']
 
@@ -91,6 +91,22 @@ class Status:
     job: str | None = None  # the SLURM job that was submitted for it
     interrupted: bool = False  # that job has saved and ended early, and may or may not be started again
     usage: list[dict[str, float]] = field(default_factory=list)  # per rank: cpu, memory, gpu, gpu_memory
+
+    @property
+    def is_script(self) -> bool:
+        """Whether the run is an unchanged script, under `ek.exec`."""
+        return self.unresumable == SCRIPT
+
+    def notes_of(self, kind: "NoteKind") -> list[str]:
+        """The notes of one kind."""
+        return [note for note in self.notes if note.startswith(kind)]
+
+
+class NoteKind(enum.StrEnum):
+    """The notes that code must find again. A stored note is a bare sentence, so its opening is part of the format."""
+
+    REFUSED_RESUME = "A resume was refused:"
+    FROZEN_MISMATCH = "Frozen parameters differ from those that were trained with"
 
 
 def write_status(folder: RunFolder, status: Status) -> None:

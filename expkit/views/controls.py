@@ -17,7 +17,7 @@ from ..control.lifecycle.fork import describe_replay
 from ..control.lifecycle.start import edit_run
 from ..control.run import Run
 from ..store.run_folder import RunFolder
-from ..store.status import HALTED_STATES, SCRIPT, Status
+from ..store.status import HALTED_STATES, Status
 from .live import Actions
 from .style import tag
 from .widgets import row, show, styled
@@ -91,7 +91,7 @@ class Controls:
     def update(self, status: Status, config: Tree) -> None:
         state, self.stride = status.state, status.stride
         active, resumable = state in ("starting", "running", "paused"), not status.unresumable
-        active &= status.unresumable != SCRIPT
+        active &= not status.is_script
         allowed = {
             "Pause": active and state != "paused",
             "Save": active,
@@ -106,8 +106,8 @@ class Controls:
         text = f"Without a restart: {', '.join(own[:8])}{', …' * (len(own) > 8)}"
         text = (
             "A script runs as it is: expkit can watch and stop it, but not steer or resume it."
-            if status.unresumable == SCRIPT
+            if status.is_script
             else text
         )
         self.hint.value = tag("div", text, "ek-quiet")
-        show(self.hint, (own and active) or status.unresumable == SCRIPT)
+        show(self.hint, (own and active) or status.is_script)

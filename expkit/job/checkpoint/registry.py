@@ -40,9 +40,10 @@ from ..protocol import CheckpointMismatchError
 from ..strategies.base import OptimizerPartition, Strategy
 from ..utils.checksums import Checksums, checksums, read_checksums
 from ..utils.introspection import generator_state, is_own_generator, set_generator_state
-from ...store.checkpoint.reader import FROZEN_MISMATCH, CheckpointMeta
+from ...store.checkpoint.reader import CheckpointMeta
 from ...store.checkpoint.serialization import is_sharded, pack
 from ...store.checkpoint.state_dict import clean_state_dict, load_clean_state_dict
+from ...store.status import NoteKind
 from ...store.torch_internals import child_schedulers
 
 # %% ../../../nbs/job/checkpoint/03_registry.ipynb #bbfe3a38
@@ -292,7 +293,8 @@ class StateRegistry:
             saved_hash = meta.get("frozen", {}).get(name)
             if saved_hash and frozen_hash(module, meta["skipped"][name]) not in (saved_hash, None):
                 self.ctx.reporter.note(
-                    f"{FROZEN_MISMATCH}, in `{name}`. `run.checkpoint.skip` left them out of the checkpoint, and the "
+                    f"{NoteKind.FROZEN_MISMATCH}, in `{name}`. "
+                    "`run.checkpoint.skip` left them out of the checkpoint, and the "
                     "file or the run that they come from may have changed since."
                 )
 

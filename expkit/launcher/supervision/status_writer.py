@@ -19,13 +19,12 @@ from ...store.journal import Journal
 from ...store.lifecycle import summarize_run
 from ...store.logs import SUPERVISOR, write_log
 from ...store.run_folder import RunFolder
-from ...store.status import Failure, RunState, Status, stored_status, write_status
+from ...store.status import Failure, NoteKind, RunState, Status, stored_status, write_status
 
 # %% ../../../nbs/launcher/supervision/01_status_writer.ipynb #1c32a45e
 _MAX_NOTES = 20  # the oldest give way
 _PUBLISH_INTERVAL = 0.25  # seconds between two writes, while the ranks run
 _QUEUED_INTERVAL = 5.0  # and while the run waits for devices
-_REFUSED_RESUME = "A resume was refused:"  # stored notes start with this
 
 
 def replay_target(journal: Journal, step: int) -> int | None:
@@ -264,8 +263,9 @@ class StatusWriter:
 
     def revert_resume(self, previous: Status, why: str) -> None:
         """Publish the status from before a refused resume, with a note that replaces any about an earlier refusal."""
-        others = [note for note in previous.notes[1 - _MAX_NOTES :] if not note.startswith(_REFUSED_RESUME)]
-        self._status = dataclasses.replace(previous, notes=[*others, f"{_REFUSED_RESUME} {why}"])
+        earlier_refusals = previous.notes_of(NoteKind.REFUSED_RESUME)
+        others = [note for note in previous.notes[1 - _MAX_NOTES :] if note not in earlier_refusals]
+        self._status = dataclasses.replace(previous, notes=[*others, f"{NoteKind.REFUSED_RESUME} {why}"])
         self.publish()
 
     def finalize(self, state: RunState, failure: Failure | None = None) -> None:

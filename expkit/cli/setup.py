@@ -129,7 +129,7 @@ def check(
     steps: Annotated[int, typer.Option(min=2, help="How many steps to train.")] = 10,
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
 ) -> None:
-    """Train a few steps, resume from the middle, and say whether the code keeps the kit's promises."""
+    """Train a few steps, resume from the middle, and say whether the code keeps expkit's promises."""
     from expkit.control.tools import resume_check
 
     files, overrides = split_arguments(words)

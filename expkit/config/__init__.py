@@ -1,6 +1,6 @@
 """Loading, overriding and checking configs, and building the objects that they describe.
 
-Users hold a config as OmegaConf's `DictConfig`. Inside the kit it is a *tree*: plain dicts and lists, in which an
+Users hold a config as OmegaConf's `DictConfig`. Inside expkit it is a *tree*: plain dicts and lists, in which an
 interpolation such as `${optim.lr}` is still text. A config takes this way from a file to a model:
 
 ```
@@ -9,7 +9,7 @@ files ── read_sources ──> tree ── apply_overrides ──> tree ─�
 ```
 
 Every mistake on the way is a `ConfigError` that names the key, or the file and the line. This is the lowest package:
-it imports no other part of the kit, and never torch, so a launch can refuse a bad config before any rank starts.
+it imports no other part of expkit, and never torch, so a launch can refuse a bad config before any rank starts.
 
 | Chapter | Its job |
 |---|---|

@@ -115,7 +115,7 @@ def _unknown_key_error(tree: Tree, key: str) -> ConfigError:
 
 
 def parse_override(tree: Tree, key: str, text: str, *, imports: bool = True) -> Any:
-    """Parse `text` for `key`: by the kit's schema, the value there now, or if `imports` the target's signature."""
+    """Parse `text` for `key`: by expkit's schema, the value there now, or if `imports` the target's signature."""
     old = get(tree, key)
     if is_interpolation(old):
         old = try_resolve(tree, key)

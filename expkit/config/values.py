@@ -56,7 +56,7 @@ def _schemas_by_section(tree: Tree) -> dict[str, type]:
 
 
 def schema_options(tree: Tree, section: str) -> dict[str, Option]:
-    """Return the kit's settings for the section with the dotted key `section`. A section of the user's has none."""
+    """Return expkit's settings for the section with the dotted key `section`. A section of the user's has none."""
     top_level = _schemas_by_section(tree)
     parts = [part for part in section.split(".") if part and not part.isdigit()]  # a list's items share a schema
     if not parts:

@@ -110,7 +110,7 @@ class Reproduction:
 
 
 _SAME_ENVIRONMENT = (
-    "Nothing differs in the recorded environment. Look for data that has changed, a generator that the kit does not "
+    "Nothing differs in the recorded environment. Look for data that has changed, a generator that expkit does not "
     "seed, or a figure from a clock whose name does not begin with `perf/`."
 )
 
@@ -492,7 +492,7 @@ class Run:
         return dict(reply["results"])
 
     def set(self, *overrides: str, timeout: float | None = None) -> int:
-        """Edit the config while the run trains. Keys in `live_keys` change in place, and others by a restart.
+        """Edit the config while the run trains. Keys in `live_keys` change live, and others by a restart.
 
         Args:
             *overrides: Each as `key=value`.

@@ -1,4 +1,4 @@
-"""The editor's widgets, driven from Python. tests/test_browser.py has the same in JupyterLab."""
+"""The editor's widgets, driven from Python. test_browser.py has the same in JupyterLab."""
 
 import sys
 from pathlib import Path

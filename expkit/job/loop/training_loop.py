@@ -400,7 +400,7 @@ class Loop:
             used_up.append("epochs")
         wanted = " and more ".join(used_up) or "steps or epochs"
         raise CheckpointMismatchError(
-            f"The run would end at step {self.position.step}. To resume it, give it more {wanted}."
+            f"The run would end at step {self.position.step}. To go on, give it more {wanted}."
         )
 
     def _commit_attempt(self) -> None:

@@ -28,6 +28,7 @@ from typing import Any, Literal
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from .._compat import current_name
 from .errors import ConfigError, closest, suggest
 from .omegaconf_internals import full_key
 from .schema import Option
@@ -333,7 +334,7 @@ def check_target_name(name: str, key: str, first: list[str], *, must_exist: bool
         first: Folders to search before all others.
         must_exist: Refuse a module that is not found. Otherwise, the user's code may yet put it on the path.
     """
-    parts = re.split(r"[.:]", name)
+    parts = current_name(name.replace(":", ".")).split(".")
     is_from_cell = parts[0] == "__main__" or callable(vars(sys.modules["__main__"]).get(parts[0]))
     if is_from_cell or not all(parts):
         return

@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import pkgutil
 import subprocess
 import sys
 
@@ -9,7 +10,8 @@ import pytest
 from helpers import REPO, plain_environment
 
 import expkit as ek
-from expkit._compat import ALIASES
+from expkit._compat import ALIASES, current_name
+from expkit.config.instantiate import check_target_name
 
 RELEASED_MODULES = json.loads((REPO / "tests/data/format-1-modules.json").read_text())
 DOCUMENTED = {
@@ -88,3 +90,23 @@ def test_config_may_name_old_paths(configs):
     run.wait()
     assert (run.status, run.step) == ("finished", 2)
     assert ek.build(run.config.note).func is module("train.data").TokenBatches
+
+
+def test_checks_before_a_launch_know_every_old_name():
+    names = [old for old in ALIASES if ":" in old]
+    names += [f"{path}:{name}" for path, known in (DOCUMENTED | PUBLIC_HOMES).items() for name in known]
+    for name in (f"expkit.{name}" for name in names):
+        check_target_name(name, "model", [], must_exist=True)
+        assert pkgutil.resolve_name(current_name(name.replace(":", "."))) is pkgutil.resolve_name(name)
+    with pytest.raises(ek.ConfigError, match="has no `build_optimiser`"):
+        check_target_name("expkit.train.optimizers.build_optimiser", "model", [], must_exist=True)
+
+
+@pytest.mark.parametrize("how", ["entry", "file", "function"])
+def test_fit_is_recognised_under_its_old_name(how, configs, project):
+    fitting = module("train.fitting")
+    (project / "old.py").write_text("from expkit.train.fitting import fit\n\ndef main(job):\n    fit(job)\n")
+    entry = {"entry": ["run.entry=expkit.train.fitting:fit"], "file": ["run.entry=old.py:main"], "function": []}[how]
+    function = None if entry else lambda job: fitting.fit(job)
+    with pytest.raises(ek.ConfigError, match=r"train\.steps"):
+        ek.launch("digits.yaml", function, overrides=[*entry, "train.steps=many"])

@@ -23,6 +23,7 @@ from pathlib import Path
 from typing import Any
 
 import expkit
+from ..._compat import current_name
 from ...config.errors import ConfigError, closest
 from ...config.files import find_project, find_weights
 from ...config.instantiate import bind_node, check_target_name, find_module, imported_names, source_of, style_of
@@ -108,6 +109,10 @@ class _Usage:
         self.keywords |= callee.keywords
 
 
+def _names_fit(name: str) -> bool:
+    return current_name(name) in (_FIT, f"{_FIT_MODULE}.fit")
+
+
 def _is_user_code(path: str | None) -> bool:
     return path is not None and "-packages" not in path and Path(expkit.__file__).parent not in Path(path).parents
 
@@ -151,10 +156,9 @@ def _objects_always_called(fn: types.FunctionType) -> Iterator[Any]:
             loaded_at[position] = variables.get(instruction.argval)
         elif instruction.opname in ("LOAD_ATTR", "LOAD_METHOD"):
             owner = loaded_at.pop(position, None)
-            if owner is expkit and instruction.argval == "fit":
-                loaded_at[position] = _FIT
-            elif isinstance(owner, types.ModuleType):
-                loaded_at[position] = vars(owner).get(instruction.argval)
+            if isinstance(owner, types.ModuleType):
+                is_fit = _names_fit(f"{owner.__name__}.{instruction.argval}")
+                loaded_at[position] = _FIT if is_fit else vars(owner).get(instruction.argval)
         elif instruction.opname in ("CALL", "CALL_KW", "CALL_FUNCTION_EX") and position in loaded_at:
             yield loaded_at.pop(position)
 
@@ -197,7 +201,7 @@ def _calls_always_made(function: ast.FunctionDef) -> Iterator[ast.Call]:
 
 def _usage_of_name(name: str, search_first: list[str], depth: int = _MAX_DEPTH) -> _Usage:
     """Read the source of the function with this dotted name. `search_first` has folders that precede `sys.path`."""
-    if name in (_FIT, f"{_FIT_MODULE}.fit"):
+    if _names_fit(name):
         return _Usage(calls_fit=True)
     if not depth:
         return _Usage()

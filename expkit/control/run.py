@@ -397,7 +397,7 @@ class Run:
             timeout: In seconds. By default there is none. The command is not withdrawn when it is over.
 
         Returns:
-            The reply. For an `ImmediateCommand`, that is what its `execute` returned on rank 0.
+            The reply. For an `ImmediateCommand`, that is what its `execute` returned on rank 0, and `step`.
 
         Raises:
             RunError: If the run is not live, does not know the command, refuses it, or halts before it replies.

@@ -9,9 +9,8 @@ __all__ = ['COMPLETED', 'FLUSHED', 'TICKS', 'ROWS', 'STACK_DUMP_SIGNAL', 'CONTRO
            'ErrorKind', 'Failed', 'CheckpointMismatchError', 'RankDesyncError', 'Halt', 'format_traceback',
            'describe_error', 'SupervisorConnection', 'BackgroundErrors']
 
-# %% ../../nbs/job/02_protocol.ipynb #d685df0f
+# %% ../../nbs/job/02_protocol.ipynb #8fc4cb5e
 import contextlib
-import dataclasses
 import enum
 import os
 import re
@@ -75,7 +74,7 @@ class Event:
 
     def to_json(self) -> dict[str, Any]:
         """The event as a dict that `parse_event` reads."""
-        return {"event": self.kind, **dataclasses.asdict(self)}
+        return {"event": self.kind, **vars(self)}
 
 
 def parse_event(message: dict[str, Any]) -> Event:

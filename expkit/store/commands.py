@@ -71,7 +71,7 @@ def receive_commands(folder: RunFolder) -> list[dict[str, Any]]:
     return commands
 
 
-def write_reply(folder: RunFolder, request_id: str, **reply: Any) -> None:
+def write_reply(folder: RunFolder, request_id: str, /, **reply: Any) -> None:
     """Reply to a command. An `error` in the reply means that it was refused."""
     write_json(folder.commands / f"{request_id}.reply", {"ticket": request_id, **reply}, durable=False)
 

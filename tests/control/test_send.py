@@ -1,5 +1,6 @@
 """`run.send` takes any typed command to the ranks."""
 
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 import pytest
@@ -39,3 +40,23 @@ def test_send_returns_the_reply_and_raises_a_refusal():
         run.stop()
     with pytest.raises(ek.RunError, match="it is stopped"):
         run.send(Save())
+
+
+def test_no_result_of_a_command_costs_the_run():
+    awkward = {"step": -1, "folder": 1, "request_id": 2, "commands": 3, "self": 4}
+    awkward |= {"counter": Counter(a=1), "lists": defaultdict(list, a=[1])}
+
+    def train(job):
+        results = iter([awkward, {"weights": object()}, None, {}])
+        Validate.execute = lambda self, target: next(results)
+        for _ in job.steps(10**9):
+            pass
+
+    run = ek.launch({"run": {"devices": "cpu"}}, train)
+    assert run.send(Validate(), timeout=120) == awkward
+    for problem in ("object is not JSON serializable", "not NoneType"):
+        with pytest.raises(ek.RunError, match=problem):
+            run.send(Validate(), timeout=60)
+    assert list(run.send(Validate(), timeout=60)) == ["step"]
+    run.stop()
+    assert run.status == "stopped"

@@ -8,6 +8,7 @@ __all__ = ['UnknownCommandError', 'Command', 'CommandTarget', 'ImmediateCommand'
 # %% ../../../nbs/job/commands/01_base.ipynb #40edf35d
 import abc
 import dataclasses
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol, Self
@@ -76,3 +77,14 @@ class ImmediateCommand(Command, abc.ABC):
     @abc.abstractmethod
     def execute(self, target: CommandTarget) -> dict[str, Any]:
         """Carry out the command on this rank. Rank 0's result, in plain JSON values, is the reply."""
+
+    def answer(self, target: CommandTarget) -> dict[str, Any]:
+        """Call `execute`. A result that cannot travel becomes a refusal, so that it does not cost the run."""
+        result = self.execute(target)
+        problem = "`execute` must return a dict of plain JSON values"
+        if not isinstance(result, dict):
+            return {"error": f"{problem}, not {type(result).__name__}."}
+        try:
+            return dict(json.loads(json.dumps(result)))
+        except (TypeError, ValueError) as error:
+            return {"error": f"{problem}. {error}."}

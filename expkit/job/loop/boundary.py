@@ -184,7 +184,7 @@ class Boundary:
         """From `job.save()` or `job.finish()`, which only some ranks may have called."""
         self._local_commands.add(command)
 
-    def reply(self, commands: Iterable[Command], **values: Any) -> None:
+    def reply(self, commands: Iterable[Command], /, **values: Any) -> None:
         """Tell whoever waits for these commands that they were carried out at this step."""
         for command in commands:
             if command.request_id and self._ctx.rank == 0:
@@ -199,7 +199,7 @@ class Boundary:
         state = self._ctx.state
         for command in commands:
             if isinstance(command, ImmediateCommand):
-                self.reply([command], **command.execute(self))
+                self.reply([command], **command.answer(self))
         commands = [command for command in commands if not isinstance(command, ImmediateCommand)]
 
         self._saver.wait()
@@ -230,7 +230,7 @@ class Boundary:
             self._pause_or_resume([command for command in commands if isinstance(command, Pause | Resume)])
 
     def _should_save(self, commands: list[Command], result: BoundaryResult, *, last: bool) -> bool:
-        """Whether this step gets a checkpoint. An edit that takes a restart saves as well, in `_edit`."""
+        """Whether this boundary gets a checkpoint. `SaveSchedule` asks for the periodic ones with `Save` commands."""
         if last:
             return True
         if self._saved:

@@ -166,7 +166,7 @@ class EventCollector:
             case protocol.FileWritten():
                 self.files.append((rank, event.path))
             case protocol.Reply():
-                self._inbox.reply(event.request_id, step=event.step, **event.values)
+                self._inbox.reply(event.request_id, **{"step": event.step, **event.values})
             case protocol.Failed():
                 self.errors.append(RankError(rank, event))
                 write_log(status_writer.folder, rank, [("ERROR", event.traceback.rstrip() or event.summary)])

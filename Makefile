@@ -36,6 +36,7 @@ export: $(VENV)/.ready
 	$(BIN)/ruff format nbs
 	$(BIN)/nbdev-clean
 	$(BIN)/nbdev-export
+	$(BIN)/python docs/settings.py
 
 bench: $(VENV)/.ready
 	$(BIN)/pip install --quiet --editable '.[bench]'

@@ -13,18 +13,18 @@ it imports no other part of expkit, and never torch, so a launch can refuse a ba
 
 | Chapter | Its job |
 |---|---|
-| `errors` | `ek.ConfigError`, and suggestions for misspelt names |
-| `tree` | Dotted keys, merging and comparing on plain dicts and lists |
-| `omegaconf_internals` | The only use of OmegaConf's private names |
-| `yaml_io` | Parse and write YAML |
-| `files` | Read config files with their `_base_` files; find the project's root |
-| `schema` | Dataclasses as typed settings; intervals such as `10m` |
-| `interpolation` | Resolve interpolations, freeze custom resolvers, and find the keys that an edit changes |
-| `settings` | The schemas of `run`, `train`, `data` and `optim` |
-| `instantiate` | `ek.build`; find and check targets |
-| `values` | The type of each key, and parsing text as that type |
-| `loading` | `ek.load_config`, and `key=value` overrides |
-| `yaml_roundtrip` | Save a changed config, keeping the file's comments |
+| [errors](01_errors.ipynb) | `ek.ConfigError`, and suggestions for misspelt names |
+| [tree](02_tree.ipynb) | Dotted keys, merging and comparing on plain dicts and lists |
+| [omegaconf_internals](03_omegaconf_internals.ipynb) | The only use of OmegaConf's private names |
+| [yaml_io](04_yaml_io.ipynb) | Parse and write YAML |
+| [files](05_files.ipynb) | Read config files with their `_base_` files; find the project's root |
+| [schema](06_schema.ipynb) | Dataclasses as typed settings; intervals such as `10m` |
+| [interpolation](07_interpolation.ipynb) | Resolve interpolations, freeze custom resolvers, and find the keys that an edit changes |
+| [settings](08_settings.ipynb) | The schemas of `run`, `train`, `data` and `optim` |
+| [instantiate](09_instantiate.ipynb) | `ek.build`; find and check targets |
+| [values](10_values.ipynb) | The type of each key, and parsing text as that type |
+| [loading](11_loading.ipynb) | `ek.load_config`, and `key=value` overrides |
+| [yaml_roundtrip](12_yaml_roundtrip.ipynb) | Save a changed config, keeping the file's comments |
 
 To add a setting, add a field to its dataclass in `settings`, and run `python docs/settings.py`. The checks, the
 overrides and the editor pick it up from there."""

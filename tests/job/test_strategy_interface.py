@@ -76,3 +76,23 @@ def test_a_clipped_update_is_that_of_plain_torch(name):
         optimizer.step()
     run.wait()
     torch.testing.assert_close(dict(run.last.weights()), dict(model.state_dict()))
+
+
+@pytest.mark.parametrize("name", STRATEGIES)
+def test_a_resume_continues_bit_for_bit(name):
+    def train(job):
+        model = nn.Sequential(nn.Linear(4, 4), nn.Dropout(), nn.Linear(4, 1))
+        model[0].bias.requires_grad_(False)
+        job.wrap(model)
+        optimizer = torch.optim.AdamW(model.parameters(), lr=0.1)
+        job.track(model=model, optimizer=optimizer)
+        for x in job.batches(X, batch_size=4, steps=job.cfg.steps):
+            job.backward(model(x).square().mean())
+            job.update(optimizer)
+
+    whole, resumed = (ek.launch({"steps": steps, "run": {"strategy": name}}, train, nproc=2) for steps in (6, 3))
+    resumed.wait()
+    resumed.resume("steps=6").wait()
+    whole.wait()
+    assert resumed.last.step == 6
+    torch.testing.assert_close(dict(resumed.last.weights()), dict(whole.last.weights()), rtol=0, atol=0)

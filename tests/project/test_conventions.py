@@ -94,13 +94,15 @@ def test_public_name_has_its_arguments_and_an_example_in_its_docstring(name, val
 
 
 def test_each_package_opens_with_an_overview_of_all_its_chapters():
+    unlinked = []
     for folder in sorted((REPO / "expkit").glob("**/__init__.py")):
         chapters = REPO / "nbs" / folder.parent.relative_to(REPO / "expkit")
         if chapters == REPO / "nbs":
             continue
         overview = (chapters / "00_overview.ipynb").read_text()
         others = [path for path in chapters.glob("[0-9]*.ipynb") if path.stem != "00_overview"]
-        assert [path.name for path in others if path.name not in overview] == [], chapters
+        unlinked += [str(path.relative_to(REPO)) for path in others if path.name not in overview]
+    assert unlinked == [], "each needs a link in its folder's 00_overview.ipynb"
 
 
 def test_links_in_the_notebooks_lead_somewhere():

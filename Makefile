@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST_ARGS ?=
+# Many tests mostly wait, for a browser or a scheduler, so there is one more worker than there are cores.
+PYTEST = $(BIN)/pytest --numprocesses $$(($$(getconf _NPROCESSORS_ONLN) + 1)) --maxprocesses 8
 
 .PHONY: demo test test-quick lab lint export bench faults gpu-check
 
@@ -20,9 +22,15 @@ demo: $(VENV)/.ready
 	@echo "  $(BIN)/tensorboard --logdir runs --load_fast=false"
 	@echo "  make lab, and in a cell:  import expkit as ek; ek.runs()[-1]"
 
-# Many tests mostly wait, for a browser or a scheduler, so there is one more worker than there are cores.
 test: $(VENV)/.ready
-	$(BIN)/pytest --numprocesses $$(($$(getconf _NPROCESSORS_ONLN) + 1)) --maxprocesses 8 $(PYTEST_ARGS)
+	$(PYTEST) $(PYTEST_ARGS)
+
+test-quick: $(VENV)/.ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(PYTEST) tests/project tests/config tests/store/test_format.py \
+		--ignore tests/project/test_wheel.py --ignore tests/project/test_gpu_check.py \
+		--deselect 'tests/project/test_notebooks.py::test_notebook[examples/' $(PYTEST_ARGS)
 
 lab: $(VENV)/.ready
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/jupyter lab $(if $(filter 0,$(shell id -u)),--allow-root) nbs/index.ipynb

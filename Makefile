@@ -28,9 +28,7 @@ test: $(VENV)/.ready
 test-quick: $(VENV)/.ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(PYTEST) tests/project tests/config tests/store/test_format.py \
-		--ignore tests/project/test_wheel.py --ignore tests/project/test_gpu_check.py \
-		--deselect 'tests/project/test_notebooks.py::test_notebook[examples/' $(PYTEST_ARGS)
+	$(PYTEST) tests/project tests/config tests/store/test_format.py -m 'not slow' $(PYTEST_ARGS)
 
 lab: $(VENV)/.ready
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/jupyter lab $(if $(filter 0,$(shell id -u)),--allow-root) nbs/index.ipynb

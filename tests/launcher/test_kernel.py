@@ -156,7 +156,7 @@ def test_interrupting_a_wait_leaves_the_run_going(kernel):
 import _thread, threading
 def interrupt_once_waiting(main=threading.main_thread().ident):
     import sys, traceback
-    while "until" not in [frame.name for frame in traceback.extract_stack(sys._current_frames()[main])]: pass
+    while "poll_until" not in [frame.name for frame in traceback.extract_stack(sys._current_frames()[main])]: pass
     _thread.interrupt_main()
 threading.Thread(target=interrupt_once_waiting).start()
 try: run.wait()

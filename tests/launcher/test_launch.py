@@ -113,7 +113,7 @@ def test_on_rocm_the_variable_of_hip_is_read_and_written(monkeypatch):
 
 def test_mac_is_told_that_its_gpu_is_not_used(monkeypatch):
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
-    monkeypatch.setattr(gpus, "list_cards", list)
+    monkeypatch.setattr(gpus, "list_gpus", list)
     monkeypatch.setattr(
         gpus.os.path, "exists", lambda path, real=os.path.exists: "/dev/" not in str(path) and real(path)
     )

@@ -7,11 +7,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from helpers import REPO
 
 import expkit as ek
 
 
+@pytest.mark.slow
 def test_readme_examples_run(configs):
     Path("readme.py").write_text("\n".join(re.findall(r"```python\n(.*?)```", (REPO / "README.md").read_text(), re.S)))
     subprocess.run([sys.executable, "readme.py"], check=True)

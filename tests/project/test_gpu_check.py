@@ -11,6 +11,8 @@ import simulated_cuda
 import torch
 from helpers import REPO, plain_environment, require
 
+pytestmark = pytest.mark.slow
+
 SOME_TESTS = "one_rank_per_gpu or (plain_ddp_loop and not zero)"
 
 

@@ -14,8 +14,14 @@ BIN = Path(sys.executable).parent
 NOTEBOOKS = sorted(path for path in (REPO / "nbs").rglob("*.ipynb") if ".ipynb_checkpoints" not in path.parts)
 
 
+def case_of(path):
+    name = path.relative_to(REPO / "nbs")
+    trains_models = name.parts[0] in ("index.ipynb", "tutorials", "examples")
+    return pytest.param(path, id=str(name), marks=[pytest.mark.slow] if trains_models else [])
+
+
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: str(path.relative_to(REPO / "nbs")))
+@pytest.mark.parametrize("path", [case_of(path) for path in NOTEBOOKS])
 def test_notebook(path, project):
     if path.stem == "gpt2":
         from hub import require_model

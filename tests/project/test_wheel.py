@@ -18,6 +18,8 @@ from packaging.requirements import Requirement
 
 import expkit as ek
 
+pytestmark = pytest.mark.slow
+
 
 def closure(requirements, extras, found):
     for requirement in map(Requirement, requirements):

@@ -12,12 +12,14 @@ from common import HERE, free_port, interleaved, job_config, report, until
 from jupyter_client.manager import start_new_kernel
 from omegaconf import OmegaConf
 
+IMPORT_PEERS = """
+from accelerate import notebook_launcher
+from lightning.fabric import Fabric
+"""
 SETUP = f"""
 import os, sys, time
 sys.path.insert(0, {str(HERE)!r})
 import torch, torch._dynamo, expkit as ek, contenders as c
-from accelerate import notebook_launcher
-from lightning.fabric import Fabric
 variables = dict(os.environ)
 ek.launch
 
@@ -70,7 +72,7 @@ def from_a_kernel(rounds: int, peers: bool) -> None:
         execute("os.environ.clear(); os.environ.update(variables)")  # the peers leave theirs behind
 
     try:
-        execute(SETUP)
+        execute(IMPORT_PEERS + SETUP if peers else SETUP)
         names = list(CELLS) if peers else ["expkit", "spawn"]
         turns = {name: functools.partial(to_first_step, functools.partial(start, name)) for name in names}
         report("Launch from a kernel", interleaved(turns, rounds), "spawn")

@@ -1,5 +1,6 @@
 """Work does not grow with a run's history. It is counted in Python's calls, which unlike time are repeatable."""
 
+import gc
 import json
 import sys
 from pathlib import Path
@@ -25,6 +26,7 @@ def calls(work):
         nonlocal count
         count += event in ("call", "c_call")
 
+    gc.collect()  # or the finalizers of earlier tests' garbage may be counted
     sys.setprofile(see)
     try:
         work()
@@ -53,9 +55,12 @@ def long_run(size):
     return run, writer
 
 
-def test_save_idle_supervisor_and_refresh_at_ten_times_the_history():
+def test_save_idle_supervisor_and_refresh_at_ten_times_the_history(monkeypatch):
     from expkit.views.dashboard import Dashboard
 
+    # The clock must not choose what is counted: a listing is always due, and the view's own thread never refreshes.
+    monkeypatch.setattr("expkit.store.checkpoint.writer._REST_PER_LISTING", 0)
+    monkeypatch.setattr(Dashboard, "PERIOD", 3600)
     costs = []
     for size in (250, 2500):
         run, writer = long_run(size)
@@ -71,6 +76,7 @@ def test_save_idle_supervisor_and_refresh_at_ten_times_the_history():
         writer.write([size + 1], ["loss"], [0.5], [0.0])
         write_status(folder, Status(state="stopped", step=size + 1))
         cost["refresh"] = calls(view.refresh)
+        assert size + 1 in [checkpoint.step for checkpoint in view.shelf.rows]
         view.close()
         events.close()
         costs.append(cost)

@@ -43,5 +43,7 @@ def closest(name: str, known: Iterable[object], cutoff: float = 0.6) -> str | No
 
 def suggest(name: str, known: Iterable[object]) -> str:
     """Return a "Did you mean" sentence to append to an error, or an empty string when no name is close."""
-    match = closest(name, known)
+    candidates = [str(candidate) for candidate in known]
+    in_other_case = [candidate for candidate in candidates if candidate.casefold() == name.casefold()]
+    match = in_other_case[0] if in_other_case else closest(name, candidates)
     return f" Did you mean `{match}`?" if match else ""

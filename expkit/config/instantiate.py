@@ -242,6 +242,9 @@ def bind_node(
     if not isinstance(node, Mapping) or style is None or style not in node:
         keys = [str(name) for name in node] if isinstance(node, Mapping) else []
         hint = "".join(f' For `{name}`, pass `_style_="{name}"`.' for name in ("name", "type") if name in keys)
+        misspelt = closest(style or "_target_", keys, cutoff=0.75)
+        if misspelt:
+            hint += f" Is `{misspelt}` a misspelling of that?"
         raise ConfigError(f"nothing to build: expected a section with `{style or '_target_'}`.{hint}", key)
     target = _look_up_target(node[style], join_key(key, style), registry)
 

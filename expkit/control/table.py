@@ -104,9 +104,7 @@ def _read_row(folder: RunFolder) -> Row:
     status = read_status(folder)
     tags, note = read_labels(folder)
     info = journal.info
-    has_changed = journal.resolver_values() or any(entry.get("edits") for entry in journal.entries)
-    is_as_launched = not has_changed and not get(journal.launch_config, "run.lightning", False)
-    tree = journal.launch_config if is_as_launched else journal.frozen_config()  # which spares most runs a copy
+    tree = journal.frozen_config()
     summary = summarize_run(folder, status.stock if status.state in HALTED_STATES else None)
     row = {
         "status": str(status.state),

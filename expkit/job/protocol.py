@@ -205,6 +205,7 @@ class SpikeSeen(Event):
     back_to: int  # for a rollback: the last step to keep
     skip_to: int  # and the last whose batches are to be skipped
     last_sound: int  # the step of the metric's last ordinary value
+    rank: int | None = None  # whose values those are, if there are several
 
 
 class Outcome(enum.StrEnum):

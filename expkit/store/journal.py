@@ -15,7 +15,7 @@ import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Required, TypedDict, cast
+from typing import Any, NotRequired, Required, TypedDict, cast
 
 from ..config.interpolation import freeze_resolvers, with_resolver_values
 from ..config.lightning_layout import with_lightning_settings
@@ -52,6 +52,7 @@ class SpikeRecord(TypedDict):
     usual: float  # the median of the values just before
     action: str  # "note", "rollback" or "stop"
     attempt: int  # the one that met it
+    rank: NotRequired[int]  # whose values those are, if there were several
 
 
 class JournalEntry(TypedDict, total=False):
@@ -345,7 +346,9 @@ class Journal:
 
     def frozen_config(self, step: float = math.inf) -> Tree:
         """Return `config(step)` with its `resolver_values` and the settings from Lightning's keys filled in."""
-        return with_lightning_settings(with_resolver_values(self.config(step), self.resolver_values(step)))
+        tree = self.config(step)
+        values = self.resolver_values(step)
+        return with_lightning_settings(with_resolver_values(tree, values) if values else tree)
 
 # %% ../../nbs/store/03_journal.ipynb #4d6f9ce0
 def append_journal(folder: RunFolder, entry: JournalEntry, *more: JournalEntry) -> None:

@@ -19,14 +19,16 @@ class Spike:
 
     step: int
     name: str  # of the metric
-    value: float  # on the rank that saw it first
+    value: float  # one rank's, where the curve has the mean of all
     usual: float  # the median of the values just before
     action: str  # "note", "rollback" or "stop"
     back_to: int | None = None  # of a rollback: the last step that was kept
     skipped: int = 0  # of a rollback: for how many steps the batches were passed over
+    rank: int | None = None  # whose values those are, if the run has several
 
     def __str__(self) -> str:
-        text = f"`{self.name}` spiked at step {self.step:,}, from {self.usual:.3g} to {self.value:.3g}."
+        whose = "" if self.rank is None else f" (rank {self.rank}'s values)"
+        text = f"`{self.name}` spiked at step {self.step:,}, from {self.usual:.3g} to {self.value:.3g}{whose}."
         if self.back_to is None:
             return text
         return f"{text} The run went back to step {self.back_to:,}, and skipped {self.skipped:,} steps' batches."
@@ -47,6 +49,7 @@ def read_spikes(journal: Journal) -> list[Spike]:
             action=record["action"],
             back_to=entry["step"] - 1 if record["action"] == "rollback" else None,
             skipped=entry.get("skip", 0),
+            rank=record.get("rank"),
         )
         spikes.append(spike)
     return spikes

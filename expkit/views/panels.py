@@ -8,6 +8,7 @@ __all__ = ['History', 'shown', 'describe_parent', 'headline', 'edit_table', 'own
 
 # %% ../../nbs/views/05_panels.ipynb #3b5a6e1a
 import contextlib
+import math
 import re
 import sys
 from pathlib import Path
@@ -24,7 +25,7 @@ from ..store.code import CodeSnapshot
 from ..store.fs import RunError
 from ..store.journal import Edit, Journal
 from ..store.run_folder import RunFolder
-from ..store.status import Status
+from ..store.status import LIVE_STATES, Status
 from .style import table, tag
 
 # %% ../../nbs/views/05_panels.ipynb #4ca55344
@@ -142,14 +143,14 @@ def config_histories(runs: list[Run]) -> dict[str, list[History]]:
     return {key: histories for key, histories in by_key.items() if any(each != histories[0] for each in histories)}
 
 
-def _describe_history(history: History, last_step: int) -> str:
+def _describe_history(history: History, last_step: float) -> str:
     (_, first), *later = history
     return ", ".join([first, *(f"{text} from step {step:,}" for step, text in later if step <= last_step)])
 
 
 def config_diff(comparison: Comparison) -> str:
-    """A column per run, with the values that have held in the steps that it took."""
-    last_steps = [run.step for run in comparison.runs]
+    """A column per run, with the values in the steps that it took. A live one has those ahead of it too."""
+    last_steps = [math.inf if run.status in LIVE_STATES else run.step for run in comparison.runs]
     rows = []
     for key, histories in config_histories(comparison.runs).items():
         cells = list(map(_describe_history, histories, last_steps))

@@ -230,6 +230,9 @@ def test_build():
     ("node", "message"),
     [
         ({"_target_": "torch.nn.Lineer"}, r"model.head._target_: .*Did you mean `Linear`"),
+        ({"_target": "torch.nn.ReLU"}, r"model.head: .*Is `_target` a misspelling"),
+        ({"_target_": "torch.nn.Relu"}, r"model.head._target_: .*Did you mean `ReLU`"),
+        ({"_target_": "torch.optim.Sgd"}, r"model.head._target_: .*Did you mean `SGD`"),
         ({"_target_": "torch.nn.Dropout", "inplase": True}, r"model.head.inplase: .*Did you mean `inplace`"),
         ({"target": "torch.nn.Dropout", "parms": {"p": 0.1}}, r"model.head.parms: .*`params`"),
         ({"target": "torch.nn.Dropout", "params": {"inplase": True}}, r"model.head.params.inplase: "),

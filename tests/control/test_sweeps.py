@@ -110,6 +110,13 @@ def test_asha_winner_equals_a_lone_run_and_draws_the_same_points():
     assert [run.config for run in plain.runs] == [run.config for run in sweep.runs]
 
 
+def test_asha_and_the_summary_follow_a_metric_that_is_maximized():
+    cfg = {"x": 0, "run": {"checkpoint": {"mode": "max"}}}
+    sweep = ek.sweep(cfg, bowl, grid={"x": [0.3, 0.9, 0.5]}, scheduler="asha")
+    assert [run.step for run in sweep.wait()] == [2, 18, 2]
+    assert sweep.summary()["x"].tolist() == [0.9, 0.5, 0.3]
+
+
 def test_asha_with_seeds_few_validations_and_none():
     sweep = ek.sweep({"x": 0, "every": 9}, bowl, grid={"x": [0.9, 0.3]}, seeds=2, scheduler="asha")
     assert [run.step for run in sweep.wait()] == [9, 9, 18, 18]

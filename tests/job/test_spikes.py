@@ -20,6 +20,7 @@ def test_note_marks_the_step_once_and_keeps_the_checkpoint_before_it():
     run = finished(poisoned_config("run.checkpoint.every=7", "run.checkpoint.keep=1"), nproc=2)
     assert [(spike.step, spike.action, spike.name) for spike in run.spikes] == [(101, "note", "train/loss")]
     assert "spiked at step 101" in run.notes[0] and len(run.notes) == 1
+    assert run.spikes[0].rank in (0, 1) and f"(rank {run.spikes[0].rank}'s values)" in run.notes[0]
     assert 98 in [checkpoint.step for checkpoint in run.checkpoints] and len(run.checkpoints) <= 3
     assert_same_run(run, finished(poisoned_config("run.on_spike=ignore"), nproc=2))
 

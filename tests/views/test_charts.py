@@ -8,8 +8,12 @@ from playwright.sync_api import expect
 from screen import Chart, assert_fits, open_tab, press
 from written_runs import MARKUP, WrittenRun, noisy_loss
 
+import expkit as ek
+from expkit.control.backends.base import run_lock
 from expkit.store.journal import append_journal
 from expkit.store.metrics import MetricWriter
+from expkit.store.status import Status, write_status
+from expkit.views.panels import config_diff
 
 pytestmark = pytest.mark.xdist_group("charts")
 
@@ -145,6 +149,31 @@ def test_comparison_hides_runs_marks_their_edits_and_shows_the_values_that_held(
     press(view, "first")
     assert chart.until(lambda plot: list(plot["lines"]) == [MARKUP])["marks"] == [[200, colours[1]]]
     assert_fits(view)
+
+
+@pytest.mark.parametrize("look", ["light"])
+def test_comparison_shows_the_edit_that_a_live_fork_has_yet_to_reach(show):
+    parent = WrittenRun("parent", {"lr": 0.1}, {"loss": noisy_loss(1000)})
+    fork = WrittenRun("fork", {"lr": 0.1}, {"loss": noisy_loss(100)})
+    fork.edit(600, "lr", 0.1, 0.5)
+    with run_lock(fork.folder):
+        write_status(fork.folder, Status(state="running", step=100))
+        tab = open_tab(show(parent.run, fork.run), "Config")
+        expect(tab).to_contain_text("0.1, 0.5 from step 600")
+        assert "0.1, 0.5 from step 600" in config_diff(ek.compare(parent.run, fork.run))
+    expect(tab).to_contain_text("The configs are the same")
+
+
+@pytest.mark.parametrize("look", ["light"])
+def test_lightnings_names_share_a_chart_and_a_new_section_is_listed_by_key(show):
+    names = ["train_acc", "train_loss_epoch", "train_loss_step", "val_acc", "val_loss"]
+    written = WrittenRun("a", curves={name: [1.0, 2.0] for name in names})
+    append_journal(written.folder, {"step": 2, "live": True, "edits": [{"key": "optim", "new": {"lr": 0.5}}]})
+    view = show(written.run)
+    expect(Chart(view, "acc").element.locator(".ek-legend-entry")).to_have_text(["train2", "val2"])
+    labels = ["train_loss_epoch2", "train_loss_step2", "val_loss2"]
+    expect(Chart(view, "loss").element.locator(".ek-legend-entry")).to_have_text(labels)
+    expect(open_tab(view, "Config").get_by_role("cell", name="optim.lr")).to_be_visible()
 
 
 def test_enlarging_and_saving(show, page):

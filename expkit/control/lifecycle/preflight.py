@@ -40,9 +40,9 @@ from expkit.config.instantiate import (
 )
 from ...config.interpolation import resolve, with_resolver_values
 from expkit.config.lightning_layout import (
-    LENGTH_KEYS,
     adopt_lightning_layout,
     data_is_node,
+    has_length,
     is_lightning_layout,
     with_lightning_settings,
 )
@@ -321,8 +321,7 @@ def _check_fit_sections(tree: Tree, strategy: str, world_size: int, *, alone: bo
     sections = {name: resolve(tree, name) for name in names if name in tree}
     if alone and "model" not in tree:
         raise ConfigError("is missing. Without a function, `ek.fit` builds the model from the config.", "model")
-    has_length = any(get(tree, f"train.{name}", None) for name in LENGTH_KEYS)
-    if not has_length and get(tree, "trainer.max_epochs", None):
+    if not has_length(tree) and get(tree, "trainer.max_epochs", None):
         advice = "Write `model` and `data` as `{class_path: my.Model, init_args: {...}}`, or set `+train.epochs`."
         raise ConfigError(f"is read only in a config that names the model's class. {advice}", "trainer.max_epochs")
     settings = fit_settings(sections, strict=alone)

@@ -33,7 +33,7 @@ from ...launcher.plan import Plan, plan_next
 from ...store.calls import CallFolder
 from ...store.checkpoint.reader import Checkpoint, checkpoint_path
 from ...store.fs import RunError, poll_until
-from ...store.journal import Journal
+from ...store.journal import Journal, JournalEntry
 from ...store.metrics import Curves, attempt_files, comparable_metrics, compare_curves, read_rows
 from ...store.replays import WATCHER, HoldReport, holding_ranks, identify_process, read_findings, read_hold_reports
 from ...store.run_folder import HoldInfo, RunFolder
@@ -72,12 +72,12 @@ class ScratchRun:
             raise RunFailed(f"The run's copy failed. {summary}", status.failure["rank"], status.failure["traceback"])
         if status.state in HALTED_STATES:
             raise RunError(f"The run's copy has {status.state} at step {status.step}, before it could be asked.")
-        self._follow(status)
         attempt = Journal(self.folder).attempts[-1]
+        self._follow(status, attempt)
         return read_hold_reports(self.folder, attempt["attempt"], attempt["ranks"])
 
-    def _follow(self, status: Status) -> None:
-        """A hook for subclasses, which `wait` calls with each status that it reads."""
+    def _follow(self, status: Status, attempt: JournalEntry) -> None:
+        """A hook for subclasses, which `wait` calls with each status that it reads, and the present attempt."""
 
     @property
     def failed_rank(self) -> int | None:
@@ -202,6 +202,8 @@ class Replay(ScratchRun):
         self._has_named_laggards = False
         hold = HoldInfo(step=step, owner=identify_process(), share=devices.share)
         journal = Journal(parent)
+        stall_timeout = parse_seconds(run_settings(journal.frozen_config(max(step, 1))).stall_timeout)
+        self._patience = max(stall_timeout, 1)  # in seconds, with a rank that lags
         with clone_run(journal, max(step, 1), self.folder.path, name=journal.info["name"], hold=hold) as (folder, lock):
             candidates = checkpoints_before(parent, step if first is None else first)
             checkpoint = copy_first_valid(candidates, lambda saved: checkpoint_path(folder, saved))
@@ -230,7 +232,7 @@ class Replay(ScratchRun):
         else:
             tell(f"\rReplayed {max(step - self.start, 0):,} of {self.step - self.start:,} steps.", end)
 
-    def _follow(self, status: Status) -> None:
+    def _follow(self, status: Status, attempt: JournalEntry) -> None:
         is_in_queue = status.state == "queued" and status.pid  # and not only forecast to be
         if is_in_queue and self._devices.must_borrow(self.parent, self.step):
             _queue_behind(self.parent)
@@ -240,28 +242,24 @@ class Replay(ScratchRun):
             self._shown_at = time.monotonic()
             self._has_shown = True
             self._show_progress(status.step, "" if redraws else "\n")
-        self._watch_laggards()
+        self._watch_laggards(attempt)
 
-    def _watch_laggards(self) -> None:
+    def _watch_laggards(self, attempt: JournalEntry) -> None:
         """A rank that holds joins no more collectives, so one that waits for it would never finish the step.
 
         It may as well be slow, so the replay gives up only where the run itself did not get past this step.
         """
-        attempt = Journal(self.folder).attempts[-1]
         holding = holding_ranks(self.folder, attempt["attempt"], attempt["ranks"])
         laggards = [rank for rank in range(attempt["ranks"]) if rank not in holding]
         if not holding or not laggards:
             return
         self._first_held_at = self._first_held_at or time.monotonic()
         waited = time.monotonic() - self._first_held_at
-        if waited < 1:
-            return
         problem = (
             f"Rank {holding[0]} has finished step {self.step}, and after {waited:.0f} s rank {laggards[0]} has not. "
             "It is probably waiting in a collective that the other did not call."
         )
-        patience = parse_seconds(run_settings(Journal(self.folder).frozen_config()).stall_timeout)
-        if waited > patience and failing_step(self.parent) == self.step:
+        if waited > self._patience and failing_step(self.parent) == self.step:
             raise RunError(
                 f"{problem} The run's log has its last stack, and `run.at({self.step - 1})` opens the step before."
             )

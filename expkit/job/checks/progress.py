@@ -16,6 +16,7 @@ import torch
 from torch.optim import Optimizer
 
 from ...config.interpolation import changed_keys, resolve_where_possible
+from ...config.settings import CheckpointSettings
 from ...config.tree import Tree, get, leaves
 from ..checkpoint.implicit_state import SkippedStepCounter
 from ..checkpoint.optim_state import Settings, base_lr, parameters_of
@@ -149,17 +150,19 @@ class MonitorNameCheck:
         self._ctx = ctx
         self._is_settled = False
         self._similar: list[str] = []  # from the flush before, since a flush may fall between two names of one call
-        ctx.metrics.observers.append(self._on_logged)
+        if not ctx.config.journal.fit_usage.get("fit"):  # which looks at its validation's results itself
+            ctx.metrics.observers.append(self._on_logged)
 
     def _on_logged(self, steps: Sequence[int], names: Sequence[str], values: Sequence[float]) -> None:
         if self._is_settled:
             return
-        if self._ctx.settings.checkpoint.monitor != "val/loss" or "val/loss" in names:
+        default = CheckpointSettings.monitor
+        if self._ctx.settings.checkpoint.monitor != default or default in names:
             self._is_settled = True
         elif self._similar:
             self._is_settled = True
             self._ctx.reporter.note(
-                f"No best checkpoint is kept, since `{self._similar[0]}` is logged and `val/loss` is not. "
+                f"No best checkpoint is kept, since `{self._similar[0]}` is logged and `{default}` is not. "
                 f"Set `run.checkpoint.monitor={self._similar[0]}`, or null for none."
             )
         else:

@@ -187,6 +187,7 @@ class SpikeDetector:
             back_to=back_to,
             skip_to=skip_to,
             last_sound=window.last_sound,
+            rank=self._ctx.rank if self._ctx.world_size > 1 else None,
         )
         self._report(spike)
 

@@ -217,8 +217,10 @@ def apply_log_levels(code: CodeSnapshot) -> None:
     """Set the stored levels in this process."""
     stored = read_json(code.log_levels)
     for name, level in stored.get("levels", {}).items():
-        if name != "root" or level != logging.WARNING:  # the default must not undo a module's own `basicConfig`
-            logging.getLogger(name).setLevel(level)
+        is_default = name == "root" and level == logging.WARNING  # which must not undo a module's own `basicConfig`
+        logger = logging.getLogger(name)
+        if not is_default and logger.level != level:  # each `setLevel` visits all loggers
+            logger.setLevel(level)
     if stored.get("disable"):
         logging.disable(stored["disable"])
 

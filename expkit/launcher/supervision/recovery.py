@@ -19,7 +19,12 @@ from ...store.spikes import read_spikes
 # %% ../../../nbs/launcher/supervision/07_recovery.ipynb #719a70b1
 def _record(spike: SpikeSeen, action: str, attempt: int) -> SpikeRecord:
     value = spike.value if math.isfinite(spike.value) else None
-    return SpikeRecord(step=spike.step, name=spike.name, value=value, usual=spike.usual, action=action, attempt=attempt)
+    record = SpikeRecord(
+        step=spike.step, name=spike.name, value=value, usual=spike.usual, action=action, attempt=attempt
+    )
+    if spike.rank is not None:
+        record["rank"] = spike.rank
+    return record
 
 
 class SpikeJudge:
@@ -38,7 +43,7 @@ class SpikeJudge:
         """
         due = [report for report in reports if report.step <= until]
         reports[:] = [report for report in reports if report.step > until]
-        for spike in sorted(due, key=lambda spike: (spike.step, "loss" not in spike.name)):
+        for spike in sorted(due, key=lambda spike: (spike.step, "loss" not in spike.name, spike.rank or 0)):
             if self.rollback:
                 return
             if spike.action == "rollback" and not self._status_writer.unresumable:

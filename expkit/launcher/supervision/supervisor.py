@@ -16,6 +16,7 @@ import importlib
 import os
 import shutil
 import signal
+import sys
 import traceback
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NoReturn
@@ -271,6 +272,9 @@ def _preload_server() -> None:
     for name in find_project().preload:
         with contextlib.suppress(ImportError):  # a rank that needs it says so
             importlib.import_module(name)
+    # Each rank empties the import system's caches. Freeing those of all these packages would cost it 5 ms.
+    importlib.invalidate_caches()
+    sys.path_importer_cache.clear()
 
 
 def _supervise_detached(plan: Plan, lock: int) -> None:

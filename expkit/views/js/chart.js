@@ -199,10 +199,12 @@ export class Chart {
     if (this.board.context.state.get("page").kind !== "run") return;
     const outlines = this.outlines().filter(({ run }) => run === this.board.runs.length - 1);
     const labels = outlines.map(({ label }) => [label, this.board.hidden.has(label)]);
+    const splits = this.spec.names.map((name) => name.split(/[/_]/)[0]);
+    const splitsDiffer = new Set(splits).size === splits.length;
     refill(this.legend, labels, () =>
       outlines.map(({ label, colour }) => {
         if (this.spec.names.length === 1) return h("span", "", h("b"));
-        const entry = this.board.legendEntry(label, colour, label.split("/")[0]);
+        const entry = this.board.legendEntry(label, colour, splitsDiffer ? label.split(/[/_]/)[0] : label);
         entry.append(h("b"));
         return entry;
       }),

@@ -35,7 +35,10 @@ function configDifferences(board) {
     const zoom = board.look.byTime ? null : board.look.xZoom;
     const [low, high] = zoom ? [Math.max(Math.ceil(zoom[0]), 1), Math.floor(zoom[1])] : [1, Infinity];
     const runs = [...board.runs.keys()].filter((run) => board.isShown(run));
-    const lastStep = (/** @type {number} */ run) => Math.min(Math.max(state.get(`status/${run}`).step ?? 0, 1), high);
+    const statusOf = (/** @type {number} */ run) => state.get(`status/${run}`);
+    const lastStep = (/** @type {number} */ run) =>
+      statusOf(run).isLive ? high : Math.min(Math.max(statusOf(run).step ?? 0, 1), high);
+    const ahead = runs.some((run) => statusOf(run).isLive) ? ", or are still to take" : "";
     /** @type {[string, History[]][]} */
     const histories = Object.entries(state.get("configs") ?? {});
     const rows = histories
@@ -43,14 +46,14 @@ function configDifferences(board) {
       .filter(([, ...cells]) => new Set(cells.filter(Boolean)).size > 1);
     const scope = zoom
       ? `from step ${formatNumber(low)} to ${formatNumber(high)}, as the charts are zoomed`
-      : "in the steps that the runs have taken";
+      : `in the steps that the runs have taken${ahead}`;
     refill(element, [runs, rows, scope], () => {
       if (!rows.length) return [quiet(`The configs are the same ${scope}.`)];
       const names = runs.map((run) => h("span", "", swatch(board.colourOf(run)), board.runs[run].label));
       const byRun = names.map((name, index) => [name, ...rows.map((row) => row[index + 1])]);
       const table =
         rows.length < runs.length ? grid(["", ...rows.map(([key]) => key)], byRun) : grid(["", ...names], rows);
-      return [quiet(`The values that held ${scope}.`), table];
+      return [quiet(`The values ${scope}.`), table];
     });
   };
   board.listeners.add(update);

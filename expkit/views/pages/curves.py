@@ -13,7 +13,9 @@ from typing import Any, TypedDict
 
 import numpy as np
 
-from ...control.table import metric_sort_key
+from ...config.tree import ABSENT
+from ...control.table import flatten_config, metric_sort_key
+from ...store.journal import Edit
 from ...store.metrics import POINT, Rows
 from ...store.spikes import Spike
 from ..outlines import Outline
@@ -33,6 +35,8 @@ class ChartSpec(TypedDict):
 
 
 _SPLIT = re.compile(r"(train(?:ing)?|val(?:id(?:ation)?)?|test|eval)(?:[_\d-][^/]*)?/(.+)")
+_SPLIT_BY_UNDERSCORE = re.compile(r"(train(?:ing)?|val(?:id(?:ation)?)?|test|eval)_([^/]+)")
+_LIGHTNING_SUFFIXES = re.compile(r"((?<!_per)_(step|epoch))?(/dataloader_idx_\d+)?$")
 _UNITS = {
     r"(\w+?)_per_sec(ond)?$": r"\1/s",
     r"_(seconds|secs?)$": "s",
@@ -57,6 +61,13 @@ def _natural_key(name: str) -> list[Any]:
     return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d{1,18})", name))]
 
 
+def _name_after_split(name: str) -> str | None:
+    """`loss` for `val/loss`, `val_loss` or `train_loss_epoch`. None for a name that has no split."""
+    bare = _LIGHTNING_SUFFIXES.sub("", name)
+    split = _SPLIT.fullmatch(bare) or _SPLIT_BY_UNDERSCORE.fullmatch(bare)
+    return split[2] if split else None
+
+
 def arrange_charts(names: set[str], monitor: str | None, *, overlay_splits: bool) -> list[ChartSpec]:
     """The charts for these metrics. Losses come first, and then the monitored one."""
 
@@ -66,9 +77,8 @@ def arrange_charts(names: set[str], monitor: str | None, *, overlay_splits: bool
 
     together: dict[tuple[bool, str], list[str]] = {}  # by whether they have a split, and by the name after it
     for name in sorted(names, key=importance):
-        split = _SPLIT.fullmatch(name) if overlay_splits else None
-        shared_name = split[2] if split else name
-        together.setdefault((bool(split), shared_name), []).append(name)
+        after_split = _name_after_split(name) if overlay_splits else None
+        together.setdefault((bool(after_split), after_split or name), []).append(name)
 
     charts = []
     for (is_split, shared_name), members in together.items():
@@ -90,6 +100,16 @@ def _wire_points(source: Source, points: Rows, outline: Outline) -> Rows:
     """The outline of these points, as the rows of four numbers that `js/points.js` reads."""
     chosen = outline.of(points)
     return np.stack([chosen["step"], chosen["value"], source.x(chosen, True), outline.local_means], 1, dtype="<f8")
+
+
+def _edit_marks(edits: list[Edit]) -> list[list[Any]]:
+    """Each edit's step, key and two values. A section that was added is marked by the keys in it."""
+    marks = []
+    for edit in edits:
+        is_new_section = edit.old is ABSENT and isinstance(edit.new, dict) and edit.new
+        values = flatten_config({edit.key: edit.new}) if is_new_section else {edit.key: edit.new}
+        marks += [[edit.step, key, shown(edit.old), shown(new)] for key, new in values.items()]
+    return marks
 
 
 def _spike_marks(spikes: list[Spike]) -> list[list[Any]]:
@@ -129,8 +149,7 @@ class CurveFeed:
                     self._publish(index, name, untouched)
             if self._journal_lengths[index] != source.entries:
                 self._journal_lengths[index] = source.entries
-                edits = [[edit.step, edit.key, shown(edit.old), shown(edit.new)] for edit in source.edits]
-                self.state.put(f"edits/{index}", edits + _spike_marks(source.spikes))
+                self.state.put(f"edits/{index}", _edit_marks(source.edits) + _spike_marks(source.spikes))
                 for name in self.watched:
                     self._publish_abandoned(index, name)
         self.state.put("attempts", [len(source.curves.tail.attempts) for source in self.sources])

@@ -55,6 +55,7 @@ def _describe(run: Run, status: Status) -> dict[str, Any]:
         "notes": status.notes,
         "failure": failure,
         "stall": status.stall,
+        "isLive": status.state in LIVE_STATES,
         "isScript": status.is_script,
         "allowed": allowed_actions(status),
     }

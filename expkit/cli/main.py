@@ -16,7 +16,7 @@ from pathlib import Path
 import typer
 
 from . import query, questions, runs, setup, sweeps, train, views
-from ..config.errors import ConfigError
+from ..config.errors import ConfigError, closest
 from ..store.fs import RunError
 
 # %% ../../nbs/cli/08_main.ipynb #93873268
@@ -79,6 +79,16 @@ def _has_empty_dir(arguments: list[str]) -> bool:
     return "--dir=" in arguments or ("--dir", "") in itertools.pairwise(arguments)
 
 
+def _misspelt_option(app: typer.Typer, arguments: list[str], error: ConfigError) -> str | None:
+    """An unknown option is taken for a config key. If it is close to one of the command's own, say that instead."""
+    given = f"--{error.key}"
+    if not error.cause.startswith("no such key") or given not in (word.partition("=")[0] for word in arguments):
+        return None
+    command = typer.main.get_command(app).commands[arguments[0]]  # type: ignore[attr-defined]
+    meant = closest(given, [option for parameter in command.params for option in parameter.opts], cutoff=0.8)
+    return meant and f"{given} is no option, and no key of the config. Did you mean `{meant}`?"
+
+
 def main(arguments: list[str] | None = None) -> None:
     """Run the program with `arguments`, by default those of this process, and exit."""
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
@@ -90,9 +100,12 @@ def main(arguments: list[str] | None = None) -> None:
         sys.exit("Error: --dir is empty. Name a folder, or leave it out.")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # not every terminal can show a curve's dots, or a tag
+    app = make_app()
     try:
-        make_app()(arguments, prog_name="expkit")
-    except (ConfigError, RunError) as error:
+        app(arguments, prog_name="expkit")
+    except ConfigError as error:
+        sys.exit(f"Error: {_misspelt_option(app, arguments, error) or error}")
+    except RunError as error:
         sys.exit(f"Error: {error}")
 
 

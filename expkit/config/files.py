@@ -102,7 +102,9 @@ def _run_mmengine_config(path: Path) -> Tree:
     try:
         from mmengine.config import Config
     except ImportError:
-        raise ConfigError(f"{path}: a .py config is read by mmengine. Run `pip install mmengine`.") from None
+        other_uses = f"If it is your training code, use `run.entry={path}:FUNCTION`, or `expkit exec` for a script."
+        problem = f"{path}: a .py config is read by mmengine. Run `pip install mmengine`."
+        raise ConfigError(f"{problem} {other_uses}") from None
     try:
         return dict(to_plain(Config.fromfile(str(path)).to_dict()))
     except Exception as error:

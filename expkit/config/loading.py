@@ -23,7 +23,7 @@ from .errors import ConfigError, closest
 from .files import find_config, is_hydra_file, read_sources
 from .hydra_compose import Composition, compose, group_options
 from .interpolation import COMPOSITION, is_concrete, to_config, try_resolve
-from .lightning_layout import is_lightning_layout
+from .lightning_layout import is_lightning_layout, is_trainer_argument
 from .omegaconf_internals import get_metadata, set_metadata
 from .schema import check_value
 from expkit.config.tree import (
@@ -69,6 +69,8 @@ def _split_overrides(overrides: Iterable[str]) -> Iterator[_Override]:
     remaining = [overrides] if isinstance(overrides, str) else list(overrides)
     while remaining:
         argument = remaining.pop(0)
+        if isinstance(argument, list | tuple):
+            raise ConfigError(f"`{argument}` is not an override. Give each as an argument of its own, or use `*`.")
         match = _OVERRIDE.fullmatch(argument) if isinstance(argument, str) else None
         if not match or not (match["flag"] or match["sign"] == "~" or match["text"] is not None):
             raise ConfigError(f"`{argument}` is not an override. Write `key=value`, `+key=value` or `~key`.")
@@ -156,7 +158,8 @@ def _override_value(tree: Tree, key: str, override: _Override, *, is_hydras: boo
         return ABSENT
     section, _, name = key.rpartition(".")
     is_settings_target = name == "_target_" and option_at(tree, section, imports=False)  # as in `train.task._target_`
-    if old is ABSENT and override.sign != "+" and not (is_settings_target or option_at(tree, key, imports=True)):
+    may_be_new = override.sign == "+" or is_settings_target or is_trainer_argument(tree, key)
+    if old is ABSENT and not (may_be_new or option_at(tree, key, imports=True)):
         raise _unknown_key_error(tree, key)
 
     schema_option = option_at(tree, key, imports=False)

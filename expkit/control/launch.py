@@ -21,15 +21,15 @@ from ..config.settings import RunSettings, run_settings
 from ..config.tree import Tree, put
 from .backends.base import Backend, LocalBackend
 from .backends.slurm import SlurmOptions, select_backend
-from expkit.control.lifecycle.preflight import (
-    adopt_layout,
-    as_tree,
+from expkit.control.lifecycle.launch_warnings import (
     duplicate_runs,
+    minimized_accuracy,
     misspelt_sections,
+    misspelt_trainer_arguments,
     undone_overrides,
     unused_seed,
-    with_presets,
 )
+from .lifecycle.preflight import adopt_layout, as_tree, with_presets
 from .lifecycle.start import NewRun, create_run_folder, start_new_run
 from .questions.evaluate import find_checkpoint
 from .run import Run
@@ -47,7 +47,8 @@ def prepare_config(
     overrides = normalize_overrides(overrides)
     tree, file_name = as_tree(cfg, overrides)
     adopt_layout(tree, fn)
-    for warning in [*misspelt_sections(tree, fn), *unused_seed(tree), *undone_overrides(tree, overrides)]:
+    misspelt = [*misspelt_sections(tree, fn), *misspelt_trainer_arguments(tree)]
+    for warning in [*misspelt, *unused_seed(tree), *minimized_accuracy(tree), *undone_overrides(tree, overrides)]:
         warnings.warn(warning, stacklevel=3)
     if nproc is not None:
         put(tree, "run.nproc", nproc)

@@ -21,7 +21,8 @@ from ..config.values import format_value
 from .backends.base import run_lock
 from .backends.slurm import SlurmOptions
 from .commands import halted_status, send_stop
-from .lifecycle.preflight import unused_seed, with_presets
+from .lifecycle.launch_warnings import minimized_accuracy, misspelt_trainer_arguments, unused_seed
+from .lifecycle.preflight import with_presets
 from .lifecycle.start import Function, function_name
 from .listing import Runs
 from expkit.control.repeats import (
@@ -364,7 +365,7 @@ def sweep(
 
     configs = TrialConfigs(cfg, shared_overrides, space.points[0])
     first = configs.plan(space.points[0], fn, slurm)
-    for warning in unused_seed(first.tree):
+    for warning in [*misspelt_trainer_arguments(first.tree), *unused_seed(first.tree), *minimized_accuracy(first.tree)]:
         warnings.warn(warning, stacklevel=2)
     name = name or first.settings.name or configs.file_name or function_name(fn)
     seed_overrides = space.seed_overrides(first.settings.seed)

@@ -24,6 +24,7 @@ from .commands import parse_command
 from .context import RankContext
 from .error_hints import explain_error, is_out_of_memory
 from .inspection.call_server import CallServer
+from .inspection.file_overlay import FileOverlay
 from .inspection.hold import Hold
 from .job import Job
 from .loop.state import Phase
@@ -114,8 +115,11 @@ def open_job(ctx: RankContext) -> Iterator[Job]:
         loop.watchers.append(Hold(job, server))
     loop.summaries.install()
     background = BackgroundThread(loop)
+    trains_again = (ctx.hold and not ctx.evaluating) or "check" in ctx.config.journal.info
+    overlay = FileOverlay(ctx.folder.path, lambda: loop.monitor.suspended)
     try:
-        yield job
+        with overlay.installed() if trains_again else contextlib.nullcontext():
+            yield job
         ctx.data.close()  # not after an error, which must not wait for a loader worker
     finally:
         loop.monitor.hook_handle.remove()

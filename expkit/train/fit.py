@@ -48,7 +48,8 @@ def _note_ignored_keys(job: Job) -> None:
         return
     ignored = map_lightning_settings(unresolved_section(job, "")).ignored
     if ignored:
-        job.note(f"These keys have no effect under expkit: {', '.join(f'`{key}`' for key in ignored)}.")
+        advice = " To start from a checkpoint's weights, set `train.init.path`." if "ckpt_path" in ignored else ""
+        job.note(f"These keys have no effect under expkit: {', '.join(f'`{key}`' for key in ignored)}.{advice}")
 
 
 def fit(

@@ -64,6 +64,8 @@ def _data_sets(request: Scoring, trainer: Trainer | None) -> dict[str, dict[str,
     data = request.data
     if callable(data) and not hasattr(data, "__getitem__") and not hasattr(data, "__iter__"):
         data = data()
+    if hasattr(data, "train_dataloader"):
+        raise RunError(f"`data` is a data module, {type(data).__name__}. Give one of its loaders or datasets.")
     if is_loader(data):
         return {"": {"data": data, **given}}
     of_run = next(iter(trainer.data.val.values()), trainer.data.train) if trainer else {}

@@ -25,7 +25,7 @@ from ..config.schema import Option, check_value
 from ..config.signatures import source_signature
 from ..config.tree import ABSENT, REQUIRED, Tree, children, get, is_interpolation, join_key
 from ..config.values import schema_options, target_of
-from ..control.lifecycle.preflight import find_misspelt_sections
+from ..control.lifecycle.launch_warnings import find_misspelt_sections
 from ..launcher.code.snapshot import entry_file
 from ..store.journal import JournalEntry
 

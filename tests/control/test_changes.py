@@ -12,7 +12,7 @@ from helpers import assert_same, assert_same_run, curves, plain_environment, rea
 from jobs import config, plant
 
 import expkit as ek
-from expkit.control.lifecycle.preflight import outdated_function
+from expkit.control.lifecycle.launch_warnings import outdated_function
 from expkit.store.code import CodeSnapshot
 from expkit.store.run_folder import RunFolder
 

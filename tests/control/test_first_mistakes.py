@@ -2,13 +2,19 @@
 
 import importlib
 import os
+import pickle
+import shutil
 import sys
+from pathlib import Path
 
 import pytest
 import torch
-from torch.utils.data import TensorDataset
+from torch.utils.data import Subset, TensorDataset, random_split
 
 import expkit as ek
+from expkit.cli.main import main
+from expkit.control.launch import prepare_config
+from expkit.control.lifecycle.launch_warnings import minimized_accuracy
 
 
 def linear_loop(job):
@@ -51,6 +57,92 @@ def test_validation_loss_under_another_name_gets_a_note(names, count):
     run = ek.launch({}, train)
     run.wait()
     assert ["`run.checkpoint.monitor=val_loss`" in note for note in run.notes] == [True] * count
+
+
+def saves_its_own_files(job):
+    for step, _ in linear_loop(job):
+        torch.save(step, "best.pt")
+        assert torch.load("best.pt") == step
+        shutil.copy("best.pt", "model_best.pth.tar")
+        torch.save(step, "last.tmp")
+        os.replace("last.tmp", "last.ckpt")
+        Path("step.pkl").write_bytes(pickle.dumps(step))
+
+
+def test_replay_and_check_leave_the_loops_own_checkpoints_alone():
+    run = ek.launch({}, saves_its_own_files)
+    run.wait()
+    saved = {name: Path(name).read_bytes() for name in ("best.pt", "model_best.pth.tar", "last.ckpt", "step.pkl")}
+    torch.save("old", "dump.pt")
+    with run.at(2) as step:
+        step.call(lambda job: torch.save(job.step, "dump.pt"))
+    assert torch.load("dump.pt") == 2
+    assert ek.check({}, saves_its_own_files, steps=3)
+    assert {name: Path(name).read_bytes() for name in saved} == saved and not Path("last.tmp").exists()
+
+
+def test_why_follows_a_random_split_to_the_whole_dataset():
+    def train(job):
+        x = torch.ones(40, 2)
+        x[23] = float("nan")
+        data, _ = random_split(Subset(TensorDataset(x), range(10, 40)), [30, 0])
+        model = job.wrap(torch.nn.Linear(2, 1))
+        opt = torch.optim.SGD(model.parameters(), lr=0.1)
+        job.track(opt=opt)
+        for (batch,) in job.batches(data, batch_size=5):
+            loss = model(batch).sum()
+            job.backward(loss)
+            job.update(opt)
+            job.log(loss=loss)
+
+    run = ek.launch({}, train)
+    run.wait()
+    why = run.why()
+    assert [sample["base_index"] for sample in why.shown] == [23] and "under it, that is 23" in why.sentence
+
+
+def test_resume_without_the_last_checkpoint_says_so_and_misused_calls_name_the_way_out():
+    run = ek.launch({"lr": 1}, lambda job: len(list(linear_loop(job))))
+    run.wait()
+    with pytest.raises(TypeError, match=r"not its class. Write `Linear\(...\)`"):
+        run.last.load_into(torch.nn.Linear)
+    with pytest.raises(ek.ConfigError, match="an argument of its own"):
+        run.fork(["lr=2"])
+    shutil.rmtree(run.last.path)
+    with pytest.warns(UserWarning, match="checkpoint of step 4 is gone, so the run trains again from step 1"):
+        run.resume("lr=2").wait()
+    assert run.last.step == 4 and len(run.notes) == 1
+
+
+@pytest.mark.parametrize(
+    ("settings", "count"),
+    [({"monitor": "val/acc"}, 1), ({"monitor": "val_F1"}, 1), ({"monitor": "val/acc", "mode": "min"}, 0)]
+    + [({"monitor": name}, 0) for name in ("val/dice_loss", "val/acceleration", None)],
+)
+def test_minimized_accuracy_is_warned_of(settings, count):
+    assert len(list(minimized_accuracy({"run": {"checkpoint": settings}}))) == count
+
+
+LIGHTNING_CONFIG = {"model": {"class_path": "my.Model"}, "data": {"class_path": "my.Data"}, "trainer": {}}
+
+
+def test_trainer_argument_needs_no_plus_and_a_misspelt_one_is_warned_of():
+    cfg = ek.load_config(LIGHTNING_CONFIG, overrides=["trainer.max_steps=5", "trainer.precision=bf16-mixed"])
+    assert cfg.trainer == {"max_steps": 5, "precision": "bf16-mixed"}
+    trainer = {"max_epoch": 1, "limit_test_batches": 2, "strategy": "deepspeed"}
+    with pytest.warns(UserWarning, match="no `max_epoch`. Did you mean `max_epochs`") as caught:
+        prepare_config(LIGHTNING_CONFIG | {"trainer": trainer}, (), None, None)
+    assert len(caught) == 1
+
+
+def test_config_for_an_own_loop_is_pointed_to_its_entry():
+    with pytest.raises(ek.ConfigError, match=r"run\.entry"):
+        ek.launch({"model": {"width": 8}, "epochs": 3})
+
+
+def test_misspelt_option_is_not_taken_for_a_key(configs):
+    with pytest.raises(SystemExit, match="Did you mean `--nproc`"):
+        main(["train", "digits.yaml", "--nprocs", "2"])
 
 
 def test_resume_that_would_ignore_a_fixed_module_warns(project, monkeypatch):

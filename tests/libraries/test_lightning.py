@@ -3,6 +3,7 @@
 import pytest
 import torch
 from helpers import assert_same, assert_same_run, reach, train_again_from
+from torch.utils.data import DataLoader, TensorDataset
 
 import expkit as ek
 
@@ -115,12 +116,25 @@ def test_edits_validation_and_questions_on_a_live_run():
     assert run.evaluate(checkpoint="last")["val_loss"] == pytest.approx(run.metrics()["val_loss"].iloc[-1])
     sizes = run.evaluate(lambda model, batch: {"wide": model(batch[0]).shape[1]}, checkpoint="last")
     assert sizes == {"0/wide": 2}
+    loader = DataLoader(TensorDataset(torch.ones(7, 6), torch.zeros(7).long()), batch_size=2)
+    assert run.evaluate(data=loader, checkpoint="last", nproc=2)["val_loss"] > 0
 
     rates = run.metrics()["train/lr"]
     fork = run.fork("module.lr=0.2", step=1)
     reach(fork, 2)
     fork.stop()
     assert fork.metrics()["train/lr"][2] == pytest.approx(2 * rates[2])
+
+
+def test_edited_patience_takes_effect():
+    sections = {"train": {"epochs": 9}, "shrink": False}
+    short = launch(**sections, patience=1)
+    long = launch(**sections, patience=3)
+    short.wait()
+    long.wait()
+    fork = short.fork("patience=3", step=7)
+    fork.wait()
+    assert short.step < long.step == fork.step and "in 3 validations" in fork.notes[-1]
 
 
 def test_why_names_the_sample():

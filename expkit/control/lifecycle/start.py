@@ -28,13 +28,8 @@ from ...config.yaml_io import dump_yaml
 from ..backends.base import LOCAL, Backend, run_lock
 from ..backends.slurm import pending_submission
 from ..commands import require_live, send_and_wait
-from expkit.control.lifecycle.preflight import (
-    check_function,
-    check_start,
-    detect_fit_use,
-    outdated_function,
-    outdated_modules,
-)
+from .launch_warnings import outdated_function, outdated_modules
+from .preflight import check_function, check_start, detect_fit_use
 from ...job.commands.builtin import Edit
 from ...launcher.code.serialization import PickledFunction, read_pickled_function, serialize_function
 from ...launcher.code.snapshot import save_snapshot
@@ -310,6 +305,9 @@ def resume_run(
             return entry
 
         plan = plan_next(folder, entry_from, backend.place)
+        if previous.state == "finished" and plan.entry["step"] <= previous.step and not plan.notes:
+            again = f"so the run trains again from step {plan.entry['step']}"
+            plan.notes = [f"The checkpoint of step {previous.step} is gone, {again}."]
         plan.notes = plan.notes + change.notes
         plan.previous_status = previous
         if plan.checkpoint and (code_entry or "edits" in plan.entry):

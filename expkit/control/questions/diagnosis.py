@@ -110,6 +110,10 @@ class Diagnosis:
         listed = ", ".join(named[:8]) + (f" and {len(named) - 8} more" if len(named) > 8 else "")
         noun = ("sample" if self.samples else "batch row") + ("s" if len(named) > 1 else "")
         self.sentence += f" To blame: {noun} {listed}."
+        base_indices = [sample.get("base_index") for sample in shown]
+        if None not in base_indices:
+            in_base = ", ".join(map(str, list(dict.fromkeys(base_indices))[:8]))
+            self.sentence += f" The training data is a `Subset`. In the dataset under it, that is {in_base}."
 
     def to_dict(self) -> dict[str, Any]:
         """The fields as plain data, without the pictures."""

@@ -37,7 +37,7 @@ from expkit.store.checkpoint.reader import (
 )
 from ...store.code import CodeSnapshot
 from ...store.fs import RunError
-from ...store.journal import Journal
+from ...store.journal import Journal, JournalEntry
 from ...store.metrics import Curves
 from ...store.replays import identify_process
 from ...store.run_folder import HoldInfo, RunFolder
@@ -96,7 +96,7 @@ class Evaluation(ScratchRun):
             )
             LOCAL.start(plan_next(self.folder), lock)
 
-    def _follow(self, status: Status) -> None:
+    def _follow(self, status: Status, attempt: JournalEntry) -> None:
         if status.state == "queued" and not self._has_warned:
             self._has_warned = True
             warnings.warn(f"Waiting, since {status.waiting}. `run.share=true` starts at once.", stacklevel=7)

@@ -45,7 +45,7 @@ def check_destination(path: Path, *, as_folder: bool, force: bool) -> None:
         raise RunError(f"{path} is a file. Name a folder, or end the name in .safetensors.")
     is_taken = any(path.iterdir()) if path.is_dir() else path.exists()
     if is_taken and not force:
-        raise RunError(f"{path} exists. `--force` replaces it.")
+        raise RunError(f"{path} exists. `--force` replaces it, or in Python `force=True`.")
 
 
 def _write_folder(run: RunFolder, checkpoint: Checkpoint, path: Path, name: str | None) -> None:

@@ -259,7 +259,9 @@ class FaultFinder(StepWatcher):
             fault.step += 1  # which had not begun
         if in_loader and isinstance(loader, MapStyleLoader):
             for row, (index, own_error) in enumerate(loader.unloadable_samples()):
-                fault.samples.append(ShownSample(rank=fault.rank, row=row, index=index, text="It cannot be loaded."))
+                shown = ShownSample(rank=fault.rank, row=row, index=index, text="It cannot be loaded.")
+                shown["base_index"] = self._recorder.index_under_subsets(index)
+                fault.samples.append(shown)
                 error = own_error  # which has the dataset's frames, as one from a loader worker has not
         fault.what = _one_line(error)
         fault.place = find_place(reversed(list(traceback.walk_tb(error.__traceback__))), self._names.layers)

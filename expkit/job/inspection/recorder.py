@@ -9,11 +9,13 @@ __all__ = ['WatchingHook', 'StepRecorder', 'recorder_of', 'current_gradients', '
 import contextlib
 import copy
 import functools
+import numbers
 from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
+from torch.utils.data import Subset
 
 from ..checkpoint.optim_state import parameters_of
 from ..data.loader import StepBatch, StepCountLoader
@@ -81,6 +83,17 @@ class StepRecorder(StepWatcher):
             return
         for model in loop.registry.modules().values():
             self._undo.enter_context(model.register_forward_pre_hook(WatchingHook(self._keep_input), with_kwargs=True))
+
+    def index_under_subsets(self, index: Any) -> int | None:
+        """Where the training data is a `Subset`, as from `random_split`: a sample's index in the whole dataset."""
+        spec = self._loop.batches.loader.spec if self._loop.batches else None
+        data = spec.data if spec else None
+        if not isinstance(data, Subset) or not isinstance(index, numbers.Integral):
+            return None
+        while isinstance(data, Subset):
+            index = data.indices[int(index)]
+            data = data.dataset
+        return int(index) if hasattr(index, "__index__") else None
 
     def _keep_input(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if torch.is_grad_enabled() and (self._input_model is None or self._input_model is model):

@@ -93,6 +93,7 @@ class ShownSample(TypedDict):
     rank: int
     row: int  # its place among the rank's samples of the step
     index: Any  # in the dataset; None for a stream, or where the loop draws its own batches
+    base_index: NotRequired[int | None]  # if that dataset is a `Subset`, the index in the one under it
     text: str
     image: NotRequired[bytes]  # a PNG
 
@@ -157,6 +158,7 @@ def show_samples(recorder: StepRecorder, rows: list[int], rank: int, most: int =
     samples: list[ShownSample] = []
     for row in rows:
         shown = ShownSample(rank=rank, row=row, index=indices[row] if has_indices else None, text="")
+        shown["base_index"] = recorder.index_under_subsets(shown["index"])
         if len(samples) < most:
             _show(shown, *places[row])
         samples.append(shown)

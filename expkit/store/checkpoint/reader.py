@@ -241,6 +241,8 @@ class Checkpoint:
         Example:
             >>> model = run.best.load_into(Mlp()).eval()
         """
+        if isinstance(model, type):
+            raise TypeError(f"`load_into` takes a model, and not its class. Write `{model.__name__}(...)`.")
         if name is None:
             self.warn_of_other_weights()
         name = self.model_name(name)
@@ -301,7 +303,7 @@ class Checkpoint:
 
     def _require_present(self) -> None:
         if not self.path.exists():
-            raise RunError(f"{self.path} is gone: the run has pruned it. Ask the run for `last` or `best` again.")
+            raise RunError(f"{self.path} is gone: it was pruned or deleted. Ask the run for `last` or `best` again.")
 
     def _read_state(self) -> dict[str, Any]:
         """Verify the files, and load the shared state and rank 0's. Sharded tensors are still stubs."""

@@ -170,9 +170,12 @@ class ModuleOptimization(Optimization):
             return values[0] if len(set(values)) == 1 else sum(values) / len(values)
         if not config.strict:
             return None
+        hint = suggest(str(config.monitor), latest)
+        if str(config.monitor).startswith("val") and not any(name.startswith("val") for name in latest):
+            hint = " No validation has run yet. Give the scheduler a `frequency` that matches the validation's."
         raise ValueError(
             f"{type(config.scheduler).__name__} monitors `{config.monitor}`, and the module has logged only "
-            f"{', '.join(latest) or 'nothing'}.{suggest(str(config.monitor), latest)}"
+            f"{', '.join(latest) or 'nothing'}.{hint}"
         )
 
 

@@ -191,14 +191,29 @@ class LightningState:
             if state["callbacks"].get(key):
                 callback.load_state_dict(state["callbacks"][key])
 
+    def _callback_settings(self, states: dict[str, Any]) -> dict[str, Any]:
+        """The attributes that are also in the callbacks' `states`, such as `patience`. Before the loop, all of them."""
+        settings = {}
+        for key, callback in self._callback_keys().items():
+            own = states.get(key) or {}
+            for name, value in _numbers(vars(callback)).items():
+                is_saved = type(own.get(name)) is type(value) and own[name] == value
+                if is_saved or not self._has_begun:
+                    settings[f"{key}.{name}"] = value
+        return settings
+
     def state_dict(self) -> dict[str, Any]:
         """The loop's state, and what the checkpoint hooks add."""
         state = self._loop_state()
+        state |= self._callback_settings(state["callbacks"])  # at the top, where a resume looks for edited constants
         state["added"] = self._added_by_hooks() if self._has_begun and self.trainer.job.step else {}
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Restore that, and call `on_load_checkpoint`."""
+        for key, own in state["callbacks"].items():
+            for name in own or ():
+                own[name] = state.get(f"{key}.{name}", own[name])
         self._restored = None if self._has_begun else _copied(state)
         self._load_loop_state(state)
         if self._has_hook("on_load_checkpoint"):

@@ -96,7 +96,9 @@ def test_a_run_that_was_cut_short_and_extended_has_the_weights_of_a_whole_one():
 
 def test_edits_validation_and_questions_on_a_live_run():
     module = {"form": "one cycle", "dropout": 0.2, "pause": 0.01, "lr": 0.1}
-    run = launch(nproc=2, module=module, loaders={"shuffle": True}, train={"epochs": 10_000}, shrink=False)
+    sections = {"module": module, "loaders": {"shuffle": True}, "train": {"epochs": 10_000}, "shrink": False}
+    # The edit falls on whichever step the pause does, and after some of those its learning rate makes a spike.
+    run = launch(nproc=2, overrides=["run.on_spike=ignore"], **sections)
     reach(run, 3)
     run.pause()
     step = run.step

@@ -81,6 +81,8 @@ def _has_empty_dir(arguments: list[str]) -> bool:
 
 def _misspelt_option(app: typer.Typer, arguments: list[str], error: ConfigError) -> str | None:
     """An unknown option is taken for a config key. If it is close to one of the command's own, say that instead."""
+    if arguments[0] == "train" and {"-m", "--multirun"} & set(arguments):
+        return "Hydra's multirun is `expkit sweep CONFIG --grid KEY=A,B` here."
     given = f"--{error.key}"
     if not error.cause.startswith("no such key") or given not in (word.partition("=")[0] for word in arguments):
         return None
@@ -104,7 +106,11 @@ def main(arguments: list[str] | None = None) -> None:
     try:
         app(arguments, prog_name="expkit")
     except ConfigError as error:
-        sys.exit(f"Error: {_misspelt_option(app, arguments, error) or error}")
+        mistake = _misspelt_option(app, arguments, error)
+        if not mistake:
+            sys.exit(f"Error: {error}")
+        print(f"Error: {mistake}", file=sys.stderr)
+        sys.exit(2)
     except RunError as error:
         sys.exit(f"Error: {error}")
 

@@ -28,6 +28,7 @@ it imports no other part of expkit, and never torch, so a launch can refuse a ba
 | [signatures](13_signatures.ipynb) | A target's arguments, read from its source |
 | [enums](14_enums.ipynb) | Keep the enums of a dataclass config |
 | [hydra_compose](15_hydra_compose.ipynb) | Have Hydra compose a file with a `defaults` list |
+| [hydra_internals](17_hydra_internals.ipynb) | Let it see a header behind a byte order mark |
 | [lightning_layout](16_lightning_layout.ipynb) | Read the settings of Lightning's Trainer as expkit's own |
 
 To add a setting, add a field to its dataclass in `settings`, and run `python docs/settings.py`. The checks, the

@@ -79,6 +79,8 @@ def _searching(path: Path) -> Iterator[Any]:
     from hydra.version import VersionBase
     from yaml import YAMLError
 
+    from expkit.config.hydra_internals import headers_after_bom
+
     if path.suffix != ".yaml":
         raise ConfigError(f"{path} has a Hydra `defaults` list, and Hydra reads only files that end in .yaml.")
     with _LOCK:
@@ -86,7 +88,8 @@ def _searching(path: Path) -> Iterator[Any]:
         users_version = VersionBase.instance().version_base
         GlobalHydra.instance().clear()
         try:
-            with hydra.initialize_config_dir(str(path.parent), job_name=path.stem, version_base=None):
+            in_folder = hydra.initialize_config_dir(str(path.parent), job_name=path.stem, version_base=None)
+            with in_folder, headers_after_bom():
                 yield GlobalHydra.instance().config_loader()
         except (HydraException, OmegaConfBaseException, YAMLError, ValueError, OSError) as error:
             message = str(error).partition("Config search path:")[0].strip()

@@ -215,6 +215,9 @@ def _caveats(runs: Repeats, observed: int, metric: str | None) -> list[str]:
         caveats.append(f"It leaves out {format_count(failed, 'run')} that failed or went NaN.")
     if unfinished:
         caveats.append(f"It includes {format_count(unfinished, 'unfinished run')}.")
+        steps = [row["step"] for row in rows if row["status"] != "failed" and row["step"] is not None]
+        if len(set(steps)) > 1:
+            caveats.append(f"The runs took from {min(steps):,} to {max(steps):,} steps, which favours the longer.")
     return caveats
 
 

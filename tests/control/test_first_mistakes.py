@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import safetensors.torch
 import torch
 from torch.utils.data import Subset, TensorDataset, random_split
 
@@ -15,6 +16,9 @@ import expkit as ek
 from expkit.cli.main import main
 from expkit.control.launch import prepare_config
 from expkit.control.lifecycle.launch_warnings import minimized_accuracy
+from expkit.store.journal import Journal
+from expkit.store.run_folder import RunFolder
+from expkit.views.pages.code_changes import changed_definitions, current_function
 
 
 def linear_loop(job):
@@ -66,13 +70,19 @@ def saves_its_own_files(job):
         shutil.copy("best.pt", "model_best.pth.tar")
         torch.save(step, "last.tmp")
         os.replace("last.tmp", "last.ckpt")
+        Path("step.pkl").unlink(missing_ok=True)
         Path("step.pkl").write_bytes(pickle.dumps(step))
+        safetensors.torch.save_file({"step": torch.tensor(step)}, filename="model.safetensors")
+        torch.save(step, f"epoch{step}.pt")
+        for old in sorted(Path().glob("epoch*.pt"), key=os.path.getmtime)[:-1]:
+            old.unlink()
 
 
 def test_replay_and_check_leave_the_loops_own_checkpoints_alone():
     run = ek.launch({}, saves_its_own_files)
     run.wait()
-    saved = {name: Path(name).read_bytes() for name in ("best.pt", "model_best.pth.tar", "last.ckpt", "step.pkl")}
+    saved = {path: path.read_bytes() for path in Path().iterdir() if path.is_file()}
+    assert len(saved) == 7
     torch.save("old", "dump.pt")
     with run.at(2) as step:
         step.call(lambda job: torch.save(job.step, "dump.pt"))
@@ -140,9 +150,34 @@ def test_config_for_an_own_loop_is_pointed_to_its_entry():
         ek.launch({"model": {"width": 8}, "epochs": 3})
 
 
-def test_misspelt_option_is_not_taken_for_a_key(configs):
-    with pytest.raises(SystemExit, match="Did you mean `--nproc`"):
-        main(["train", "digits.yaml", "--nprocs", "2"])
+@pytest.mark.parametrize(("words", "advice"), [(["--nprocs", "2"], "Did you mean `--nproc`"), (["-m"], "expkit sweep")])
+def test_wrong_option_is_not_taken_for_a_key(configs, capsys, words, advice):
+    with pytest.raises(SystemExit, match="2"):
+        main(["train", "digits.yaml", *words])
+    assert advice in capsys.readouterr().err
+
+
+def test_edit_that_a_saved_buffer_overrules_gets_a_note():
+    def train(job):
+        job.track(criterion=torch.nn.BCEWithLogitsLoss(pos_weight=torch.tensor(job.cfg.weight)))
+        list(linear_loop(job))
+
+    run = ek.launch({"weight": 1.0, "other": 1}, train)
+    run.wait()
+    forks = [run.fork(edit, step=2) for edit in ("weight=9", "other=2")]
+    for fork in forks:
+        fork.wait()
+    assert ["`criterion.pos_weight` is built differently" in note for note in forks[0].notes] == [True]
+    assert forks[1].notes == []
+
+
+def test_later_cell_with_the_same_name_is_not_taken_for_a_modules_function(monkeypatch):
+    monkeypatch.delattr(sys.modules["__main__"], "train", raising=False)
+    run = ek.launch({}, saves_its_own_files)
+    run.wait()
+    monkeypatch.setattr(sys.modules["__main__"], "train", lambda job: None, raising=False)
+    journal = Journal(RunFolder(run.dir))
+    assert changed_definitions(journal) == [] and current_function(journal) is saves_its_own_files
 
 
 def test_resume_that_would_ignore_a_fixed_module_warns(project, monkeypatch):

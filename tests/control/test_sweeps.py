@@ -120,6 +120,7 @@ def test_asha_and_the_summary_follow_a_metric_that_is_maximized():
 def test_asha_with_seeds_few_validations_and_none():
     sweep = ek.sweep({"x": 0, "every": 9}, bowl, grid={"x": [0.9, 0.3]}, seeds=2, scheduler="asha")
     assert [run.step for run in sweep.wait()] == [9, 9, 18, 18]
+    assert "from 9 to 18 steps" in str(sweep.difference())
     blind = ek.sweep({"x": 0, "every": 99}, bowl, grid={"x": [0.9, 0.3]}, scheduler="asha")
     assert "logged no `val/loss` from step 2" in blind.wait()[0].notes[0] and blind.status == "finished"
     unresumable = {"x": 0, "run": {"checkpoint": {"weights_only": True}}}

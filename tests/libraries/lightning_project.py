@@ -222,7 +222,7 @@ def parts_of(cfg):
     module = globals()[cfg.kind](**cfg.module)
     callbacks = [Shrink()] if cfg.get("shrink", True) else []
     if cfg.get("patience"):
-        callbacks.append(L.callbacks.EarlyStopping("val_loss", mode="max", patience=cfg.patience))
+        callbacks.append(L.callbacks.EarlyStopping("val_loss", mode=cfg.get("mode", "max"), patience=cfg.patience))
     return module, None if cfg.kind == "TwoSources" else Data(**cfg.loaders), callbacks
 
 

@@ -137,6 +137,9 @@ def test_edited_patience_takes_effect():
     fork = short.fork("patience=3", step=7)
     fork.wait()
     assert short.step < long.step == fork.step and "in 3 validations" in fork.notes[-1]
+    turned = long.fork("+mode=min", step=13)  # the loss falls, and the old best score is forgotten
+    turned.wait()
+    assert turned.step == 54 and turned.notes == []
 
 
 def test_why_names_the_sample():

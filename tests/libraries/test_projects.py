@@ -46,6 +46,13 @@ def test_values_are_hydras(project, template, overrides):
     assert OmegaConf.to_container(later) == expected
 
 
+def test_files_with_a_byte_order_mark_compose_the_same(project, template):
+    clean = ek.load_config(template, overrides=["experiment=example"])
+    for path in project.glob("configs/**/*.yaml"):
+        path.write_text(path.read_text().lstrip(), encoding="utf-8-sig")
+    assert ek.load_config(template, overrides=["experiment=example"]) == clean
+
+
 def test_an_edit_survives_a_choice_and_the_users_hydra_is_left_alone(project, template):
     with hydra.initialize_config_dir(str(project / "configs/model"), version_base=None):
         cfg = ek.load_config(template)

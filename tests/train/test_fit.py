@@ -542,6 +542,17 @@ def test_skip_never_drops_what_moves():
     assert "They are saved" in run.notes[0]
 
 
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_skip_keeps_the_average_of_what_is_trained(strategy):
+    layer = {"train": {"freeze": ["0"], "ema": {"decay": 0.9}}, "run": {"strategy": strategy}}
+    skipping = {"run": {"checkpoint": {"skip": ["*"]}}}
+    parts = fitted(layer, skipping, {"train": {"steps": 3}})
+    parts.resume("train.steps=8").wait()
+    whole = fitted(layer).last.weights("ema")
+    assert_same(parts.last.weights("ema"), {key: whole[key] for key in ("2.weight", "2.bias")})
+    assert parts.notes == []
+
+
 def test_skipped_weights_that_have_changed_at_their_source_are_noticed():
     torch.save(net().state_dict(), "first.pt")
     layer = {"train": {"freeze": ["0"], "init": {"path": "first.pt"}}, "run": {"checkpoint": {"skip": ["model.0.*"]}}}

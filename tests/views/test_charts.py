@@ -166,14 +166,25 @@ def test_comparison_shows_the_edit_that_a_live_fork_has_yet_to_reach(show):
 
 @pytest.mark.parametrize("look", ["light"])
 def test_lightnings_names_share_a_chart_and_a_new_section_is_listed_by_key(show):
-    names = ["train_acc", "train_loss_epoch", "train_loss_step", "val_acc", "val_loss"]
+    names = ["train/loss", "val/loss", "train_acc", "train_loss_epoch", "train_loss_step", "val_acc", "val_loss"]
     written = WrittenRun("a", curves={name: [1.0, 2.0] for name in names})
     append_journal(written.folder, {"step": 2, "live": True, "edits": [{"key": "optim", "new": {"lr": 0.5}}]})
     view = show(written.run)
     expect(Chart(view, "acc").element.locator(".ek-legend-entry")).to_have_text(["train2", "val2"])
-    labels = ["train_loss_epoch2", "train_loss_step2", "val_loss2"]
+    labels = ["train step2", "val2", "train epoch2"]
     expect(Chart(view, "loss").element.locator(".ek-legend-entry")).to_have_text(labels)
     expect(open_tab(view, "Config").get_by_role("cell", name="optim.lr")).to_be_visible()
+
+
+@pytest.mark.parametrize("look", ["light"])
+def test_stall_shows_in_the_table_and_in_the_header(show):
+    written = WrittenRun("a", curves={"loss": [1.0]})
+    with run_lock(written.folder):
+        write_status(written.folder, Status(state="running", step=1, stall="No progress for 3 s."))
+        expect(show().locator(".ek-run-line .ek-state")).to_have_text("stalled")
+        view = show(written.run)
+        expect(view.locator(".ek-headline:visible .ek-state")).to_have_text("stalled")
+        expect(view).to_contain_text("Stop kills it after")
 
 
 def test_enlarging_and_saving(show, page):

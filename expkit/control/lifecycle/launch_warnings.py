@@ -192,7 +192,7 @@ def outdated_function(snapshot: CodeSnapshot) -> Iterator[str]:
     if not name:
         return
     keeps = f"The run keeps `{name}` as it was launched."
-    current = vars(sys.modules["__main__"]).get(name)
+    current = None if at_launch.get("is_alias") else vars(sys.modules["__main__"]).get(name)
     with contextlib.suppress(Exception):  # as at a launch, source that cannot be read must not stop anything
         needed = set(at_launch["statements"])
         file = _edited_script(snapshot, name, needed)

@@ -30,6 +30,7 @@ from expkit.job.checkpoint.optim_state import (
 )
 from expkit.job.checkpoint.restore import (
     LoadedCheckpoint,
+    buffer_digests,
     frozen_hash,
     restore_in_place,
     restore_module,
@@ -255,6 +256,7 @@ class StateRegistry:
         self.kinds[name] = kind
         self.objects[name] = tracked
         if kind is Kind.MODULE:
+            self.initial_settings[name] = {"buffers": buffer_digests(tracked)}
             return
         state = self.state_of(name)
         pack(state, name)  # a state that cannot be stored fails now, and not at the first save
@@ -382,6 +384,20 @@ class StateRegistry:
         own_buffers = loaded.own.get("buffers", {}).get(name)
         if own_buffers and meta["world_size"] == self.ctx.world_size:
             load_clean_state_dict(module, own_buffers, strict=False)
+        if self.edited and self.ctx.rank == 0:
+            self._note_edited_buffers(name, loaded.initial_settings.get(name, {}).get("buffers", {}))
+
+    def _note_edited_buffers(self, name: str, built_before: dict[str, str]) -> None:
+        """A saved buffer wins over an edit: it may be a random one, which the weights have been trained with."""
+        built_now = self.initial_settings[name]["buffers"]
+        restored = buffer_digests(self.objects[name])
+        for key, digest in built_before.items():
+            if restored.get(key) == digest != built_now.get(key, digest):
+                self.ctx.reporter.note(
+                    f"The buffer `{name}.{key}` is built differently now, but keeps its value from the checkpoint. "
+                    "For an edit to reach it, set it in the loop, or fork from step 0."
+                )
+                return
 
     def _restore_optim(self, loaded: LoadedCheckpoint, path: str, state: Settings) -> None:
         if self.ctx.restored_meta.get("steered") and not self.edited:

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['AddedGroups', 'RankFile', 'LoadedCheckpoint', 'same_shape_and_dtype', 'reusable_gpu_tensors', 'restore_module',
-           'frozen_hash', 'restore_in_place']
+           'buffer_digests', 'frozen_hash', 'restore_in_place']
 
 # %% ../../../nbs/job/checkpoint/02_restore.ipynb #c71c700f
 import collections
@@ -148,6 +148,18 @@ def restore_module(name: str, module: nn.Module, state: dict[str, Any], skipped:
             listing += f", and {len(problems) - 3} more tensors differ"
         raise CheckpointMismatchError(f"The model does not fit the saved state: {listing}.")
     load_clean_state_dict(module, state, strict=not skipped)
+
+
+def buffer_digests(module: nn.Module) -> dict[str, str]:
+    """By name, a digest of each small buffer, such as a loss's class weights."""
+    return {
+        name: fingerprint(buffer)
+        for name, buffer in module.named_buffers()
+        if type(buffer) is torch.Tensor
+        and buffer.layout == torch.strided
+        and not (buffer.is_meta or buffer.is_quantized)
+        and buffer.numel() <= 4096
+    }
 
 
 def frozen_hash(module: nn.Module, keys: list[str]) -> str | None:

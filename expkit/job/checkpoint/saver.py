@@ -9,7 +9,6 @@ __all__ = ['StagingArea', 'exactness_conditions', 'inexact_reasons', 'StagedChec
 import collections
 import ctypes
 import dataclasses
-import fnmatch
 import shutil
 import threading
 from collections.abc import Callable, Iterable, Mapping
@@ -21,6 +20,7 @@ import torch
 from torch import nn
 
 from .eval_weights import eval_weights
+from .frozen import FrozenParameters
 from .implicit_state import ImplicitState
 from .registry import PER_RANK, Kind
 from .restore import frozen_hash, same_shape_and_dtype
@@ -29,7 +29,7 @@ from ..protocol import Reply, SaveEnded, SaveStarted
 from ..strategies import STRATEGIES
 from ...store.checkpoint.reader import BUILT_FILE, EVAL_WEIGHTS, STATE_FILE, CheckpointMeta, rank_file
 from ...store.checkpoint.serialization import is_sharded, pack, shard_stub, write_shards
-from ...store.checkpoint.state_dict import class_hashes, clean_key_map, clean_state_dict
+from ...store.checkpoint.state_dict import class_hashes
 from ...store.checkpoint.writer import publish_checkpoint, staging_dir, write_state
 from ...store.fs import RunError
 from ...store.metrics import sync_metrics
@@ -215,6 +215,7 @@ class Saver:
         self._ctx = self.registry.ctx
         self._strategy = self.registry.strategy
         self._thread: threading.Thread | None = None  # the latest, which writes or reserves
+        self.frozen = FrozenParameters(self.registry)
         self.staging_area = StagingArea(self._strategy.saving_mesh)
         self.needs_all_ranks = self._strategy.shards_weights  # whether a checkpoint is useless without some rank
         # How many more boundaries `reserve` waits for the optimizers to have state. Plain SGD never has any.
@@ -329,7 +330,7 @@ class Saver:
             if not copies_all and not has_part:
                 continue
             if kind is Kind.MODULE:
-                state, copied.skipped[name] = self._split_skipped(name)
+                state, copied.skipped[name] = self.frozen.split(name)
             else:
                 state = registry.state_of(name)
             destination = copied.own if kind in PER_RANK else copied.shared
@@ -341,27 +342,6 @@ class Saver:
             except TypeError as error:
                 copied.problem = f"{error} The rest was saved, but the run cannot resume from it."
         return copied
-
-    def _split_skipped(self, name: str) -> tuple[dict[str, Any], list[str]]:
-        """A model's state without what `run.checkpoint.skip` leaves out, and the keys that it leaves out."""
-        module = self.registry.objects[name]
-        patterns = self._ctx.settings.checkpoint.skip
-        state = dict(clean_state_dict(module))
-        matched = [key for key in state if any(fnmatch.fnmatchcase(f"{name}.{key}", pattern) for pattern in patterns)]
-        if not matched:
-            return state, []
-        named = dict(module.named_parameters(remove_duplicate=False))
-        parameters = {clean_key: named[key] for key, clean_key in clean_key_map(module, named).items()}
-        trained = [key for key in matched if key in parameters and parameters[key].requires_grad]
-        skipped = [key for key in matched if key in parameters and not parameters[key].requires_grad]
-        if trained and "*" not in patterns:
-            self._ctx.reporter.note(
-                f"`run.checkpoint.skip` matches parameters that are trained, such as `{name}.{trained[0]}`. "
-                "They are saved."
-            )
-        for key in skipped:
-            del state[key]
-        return state, skipped
 
     def _make_meta(self, names: list[str], skipped: dict[str, list[str]], *, whole: bool) -> CheckpointMeta:
         ctx = self._ctx
@@ -380,6 +360,7 @@ class Saver:
             "overwritten": registry.overwritten,
             "unresumable": ctx.reporter.unresumable,
             "frozen": {name: frozen_hash(registry.objects[name], keys) for name, keys in skipped.items()},
+            "moved": dict(self.frozen.moved),
             "source": {name: class_hashes(module) for name, module in registry.modules().items()},
         }
 

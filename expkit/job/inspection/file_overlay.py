@@ -9,6 +9,7 @@ __all__ = ['FileOverlay']
 import builtins
 import contextlib
 import functools
+import inspect
 import io
 import os
 import shutil
@@ -20,11 +21,13 @@ from unittest import mock
 import torch
 
 # %% ../../../nbs/job/inspection/18_file_overlay.ipynb #f7a3cc9f
-_SUFFIXES = (".pt", ".pth", ".ckpt", ".tar", ".bin", ".pkl")
+_SUFFIXES = (".pt", ".pth", ".ckpt", ".safetensors", ".tar", ".bin", ".pkl")
 
 
 class FileOverlay:
-    """Redirects `torch.save`, `torch.load`, `open` and renames. `shutil` and `pathlib` go through those.
+    """Redirects the saves and loads of torch and safetensors, `open`, renames and removals.
+
+    `shutil` and `pathlib` go through those.
 
     Args:
         scratch: The scratch run's folder, whose own files are left alone.
@@ -32,50 +35,76 @@ class FileOverlay:
     """
 
     def __init__(self, scratch: Path, is_suspended: Callable[[], bool]) -> None:
-        self._scratch = scratch
+        self._scratch = scratch.resolve()
         self._is_suspended = is_suspended
+        self._created: set[Path] = set()  # the files that this process has made, and so may replace
+
+    def _covered_path(self, file: Any) -> Path | None:
+        is_checkpoint = isinstance(file, str | os.PathLike) and os.fsdecode(file).endswith(_SUFFIXES)
+        if not is_checkpoint or self._is_suspended():
+            return None
+        path = Path(os.path.realpath(os.fsdecode(file)))
+        return None if path in self._created or path.is_relative_to(self._scratch) else path
+
+    def is_protected(self, file: Any) -> bool:
+        """Whether this is a checkpoint of the user's. An empty file, such as a new temporary one, is none."""
+        path = self._covered_path(file)
+        return path is not None and path.is_file() and path.stat().st_size > 0
 
     def redirect(self, file: Any, *, overwrites: bool) -> Any:
         """The copy that stands in for a file, or else `file` as it was given."""
-        is_checkpoint = isinstance(file, str | os.PathLike) and os.fsdecode(file).endswith(_SUFFIXES)
-        if not is_checkpoint or self._is_suspended():
+        path = self._covered_path(file)
+        if path is None:
             return file
-        path = Path(os.path.realpath(os.fsdecode(file)))
         copy = self._scratch / "overlay" / path.relative_to(path.anchor)
-        if copy.exists():
-            return copy
-        has_content = path.is_file() and path.stat().st_size > 0  # which a new temporary file has not
-        if overwrites and has_content and not path.is_relative_to(self._scratch.resolve()):
+        if copy.exists() or (overwrites and self.is_protected(path)):
             copy.parent.mkdir(parents=True, exist_ok=True)
-            return copy
+            return str(copy)
+        if overwrites:
+            self._created.add(path)
         return file
 
-    def _save(self, save: Callable[..., Any], obj: Any, f: Any, *args: Any, **kwargs: Any) -> Any:
-        return save(obj, self.redirect(f, overwrites=True), *args, **kwargs)
+    def _save(self, save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        call = inspect.signature(save).bind(*args, **kwargs)
+        _, name, *_ = call.arguments  # the file comes after what is saved
+        call.arguments[name] = self.redirect(call.arguments[name], overwrites=True)
+        return save(*call.args, **call.kwargs)
 
-    def _load(self, load: Callable[..., Any], f: Any, *args: Any, **kwargs: Any) -> Any:
-        return load(self.redirect(f, overwrites=False), *args, **kwargs)
+    def _load(self, load: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        call = inspect.signature(load).bind(*args, **kwargs)
+        name, *_ = call.arguments
+        call.arguments[name] = self.redirect(call.arguments[name], overwrites=False)
+        return load(*call.args, **call.kwargs)
 
     def _open(self, opener: Callable[..., Any], file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
         return opener(self.redirect(file, overwrites="w" in mode), mode, *args, **kwargs)
 
+    def _remove(self, remove: Callable[..., Any], path: Any, *, dir_fd: int | None = None) -> None:
+        if dir_fd is not None or not self.is_protected(path):
+            remove(path, dir_fd=dir_fd)
+
     def _rename(self, rename: Callable[..., Any], src: Any, dst: Any, **kwargs: Any) -> None:
         target = self.redirect(dst, overwrites=True)
-        if target is dst:
+        if target is dst and not self.is_protected(src):
             rename(src, dst, **kwargs)
-            return
-        shutil.copyfile(src, target)
-        if not os.fsdecode(src).endswith(_SUFFIXES):  # or it may be one of the user's, as `last.pt` is
+        else:
+            shutil.copyfile(src, target)
             os.unlink(src)
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
         """A context in which this process has the overlay."""
+        import safetensors.torch
+
         patches: list[tuple[Any, str, Callable[..., Any]]] = [
             (torch, "save", self._save),
             (torch, "load", self._load),
+            (safetensors.torch, "save_file", self._save),
+            (safetensors.torch, "load_file", self._load),
             (builtins, "open", self._open),
             (io, "open", self._open),
+            (os, "remove", self._remove),
+            (os, "unlink", self._remove),
             (os, "replace", self._rename),
             (os, "rename", self._rename),
         ]

@@ -440,6 +440,7 @@ class Loop:
         ctx.checkpoints.refresh()  # now, so that the first save does not read and weigh them all
         ctx.checkpoints.prunable(ctx.settings.checkpoint)
         self.registry.release_checkpoint()
+        self.saver.frozen.begin()
 
         ctx.state.enter(Phase.TRAINING)
         stride = batches.accumulate if batches else 1

@@ -334,8 +334,9 @@ def collect_statements(function: Callable[..., Any] | None, targets: Iterable[st
     if not function:
         return {"name": None, "statements": select_statements(history, targets)}
     name = _global_name(function)
+    is_alias = not name  # the kernel has no name for it, and whatever it calls so later is something else
     if not name:
         taken = vars(sys.modules["__main__"])
         name = next(free for free in ("train", "job_function", "job_function_") if free not in taken)
         history.extend(_naming_statements(function, name, cells))
-    return {"name": name, "statements": select_statements(history, [name, *targets])}
+    return {"name": name, "statements": select_statements(history, [name, *targets]), "is_alias": is_alias}

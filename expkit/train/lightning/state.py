@@ -162,6 +162,7 @@ class LightningState:
             "metrics": {path: [each.metric_state, each.update_count] for path, each in self._metrics().items()},
             "attributes": self._changed_attributes(),
             "numbers": self._changed_numbers(),
+            "state_keys": {key: each.state_key for key, each in self._callback_keys().items()},
             # A callback may make its state only in `on_fit_start`.
             "callbacks": {key: each.state_dict() for key, each in self._callback_keys().items() if self._has_begun},
         }
@@ -188,7 +189,9 @@ class LightningState:
             for holder, saved in state.get("numbers", {}).items():
                 holders.get(holder, {}).update(saved)
         for key, callback in self._callback_keys().items():
-            if state["callbacks"].get(key):
+            # As in Lightning, an `EarlyStopping` that now monitors something else starts afresh.
+            is_same = state.get("state_keys", {}).get(key, callback.state_key) == callback.state_key
+            if is_same and state["callbacks"].get(key):
                 callback.load_state_dict(state["callbacks"][key])
 
     def _callback_settings(self, states: dict[str, Any]) -> dict[str, Any]:

@@ -15,6 +15,19 @@ import { clamp, nearestIndex } from "./scale.js";
 /** @import { Range } from "./scale.js" */
 /** @typedef {{id: string, title: string, group: string, names: string[], unit: string}} ChartSpec */
 
+/**
+ * What tells a metric from the others in its chart: "val" for `val/loss`, or "train step" for `train_loss_step`.
+ * @param {string} name
+ * @param {string[]} names
+ */
+function shortName(name, names) {
+  const prefixes = new Set(names.map((each) => each.split("/")[0]));
+  if (names.every((each) => each.includes("/")) && prefixes.size === names.length) return name.split("/")[0];
+  const words = (/** @type {string} */ text) => text.split(/[/_]/);
+  const own = words(name).filter((word, index) => !index || !names.every((each) => words(each).includes(word)));
+  return own.join(" ");
+}
+
 const DRAG = 8; // pixels that the pointer must move for a drag
 const ALL_POINTS = 1_000_000;
 const CSV_PATIENCE = 4000; // milliseconds
@@ -199,12 +212,10 @@ export class Chart {
     if (this.board.context.state.get("page").kind !== "run") return;
     const outlines = this.outlines().filter(({ run }) => run === this.board.runs.length - 1);
     const labels = outlines.map(({ label }) => [label, this.board.hidden.has(label)]);
-    const splits = this.spec.names.map((name) => name.split(/[/_]/)[0]);
-    const splitsDiffer = new Set(splits).size === splits.length;
     refill(this.legend, labels, () =>
       outlines.map(({ label, colour }) => {
         if (this.spec.names.length === 1) return h("span", "", h("b"));
-        const entry = this.board.legendEntry(label, colour, splitsDiffer ? label.split(/[/_]/)[0] : label);
+        const entry = this.board.legendEntry(label, colour, shortName(label, this.spec.names));
         entry.append(h("b"));
         return entry;
       }),

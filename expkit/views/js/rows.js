@@ -23,6 +23,7 @@ import { formatDate, formatNumber, formatSize } from "./format.js";
  * @property {string | null} sweep
  * @property {string | null} sweepDir
  * @property {boolean} [isPruned] It has stopped at a rung of its sweep's scheduler.
+ * @property {boolean} [isStalled] It is running, but has taken no step for a while.
  * @property {Record<string, unknown>} config What differs from the base.
  * @property {string[]} lacks The base's keys that this run does not have.
  * @property {Record<string, number | string>} metrics The latest values.

@@ -56,8 +56,9 @@ export class Headline {
   }
 
   /** @param {Status} status */
-  update({ state, progress, fraction, parent, approximate, tags, note }) {
-    refill(this.badge, state, () => [stateBadge(state)]);
+  update({ state, stall, progress, fraction, parent, approximate, tags, note }) {
+    const shown = stall ? "stalled" : state;
+    refill(this.badge, shown, () => [stateBadge(shown)]);
     setText(this.progress, progress);
     this.bar.hidden = typeof fraction !== "number";
     this.bar.style.setProperty("--share", String(fraction ?? 0));
@@ -69,6 +70,10 @@ export class Headline {
     ]);
   }
 }
+
+const STALL_ADVICE =
+  "The run has taken no step for a while. If it hangs, Stop kills it after `run.stop_timeout`, " +
+  "and Resume goes on from the last checkpoint.";
 
 /** @param {string} summary @param {string} text */
 function folded(summary, text) {
@@ -88,6 +93,7 @@ export function showTrouble(element, { state, notes, failure, stall, isScript },
     failure?.frames && h("pre", "", failure.frames),
     failure?.traceback && folded("The whole traceback", failure.traceback),
     isLost && h("div", "ek-error", "Its processes vanished. Resume goes on from the last checkpoint."),
+    stall && h("div", "ek-warning", prose(STALL_ADVICE)),
     stall && h("pre", "", stall),
     ...notes.map((note) => h("div", "ek-warning", prose(note))),
     isScript && quiet("A script runs as it is: expkit can watch and stop it, but not steer or resume it."),

@@ -295,7 +295,7 @@ export class Table {
     ]);
     this.columns.forEach((column, index) => {
       const cell = /** @type {HTMLElement} */ (element.children[index + 1]);
-      const text = column.text(row);
+      const text = column.id === "status" && row.isStalled ? "stalled" : column.text(row);
       cell.title = text;
       cell.onclick = (event) => event.detail > 1 || String(getSelection()) || open(); // selecting text opens nothing
       refill(cell, text, () => {

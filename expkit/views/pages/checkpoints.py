@@ -118,7 +118,7 @@ class CheckpointFeed:
     def delete(self, path: str, confirmed: bool = False) -> Outcome | str:
         """Delete a checkpoint, after asking."""
         checkpoint = self._find(path)
-        if not confirmed:
+        if not confirmed and not checkpoint.pinned:  # a pinned one is refused at once
             return ask_first(f"This deletes the checkpoint of step {checkpoint.step:,} for good.", "Delete it")
         delete_checkpoint(self.run, checkpoint)
         return f"Deleted the checkpoint of step {checkpoint.step:,}."

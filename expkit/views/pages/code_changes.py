@@ -8,6 +8,7 @@ __all__ = ['changed_files', 'changed_definitions', 'current_function']
 # %% ../../../nbs/views/pages/10_code_changes.ipynb #5e2397bf
 import ast
 import contextlib
+import importlib
 import re
 import sys
 from pathlib import Path
@@ -53,9 +54,12 @@ def changed_files(journal: Journal) -> list[str]:
 
 def changed_definitions(journal: Journal) -> list[str]:
     """The names that the run has from cells, and that the kernel now defines in another way."""
-    at_launch = read_json(CodeSnapshot(journal.folder, journal.code).statements).get("statements", [])
+    stored = read_json(CodeSnapshot(journal.folder, journal.code).statements)
+    at_launch = stored.get("statements", [])
     names = {name for statement in parse_statements("\n".join(at_launch)) for name in statement.binds}
     names &= vars(sys.modules["__main__"]).keys()
+    if stored.get("is_alias"):
+        names.discard(stored["name"])
     current = collect_statements(None, names)["statements"] if names else []
     new_statements = parse_statements("\n".join(source for source in current if source not in at_launch))
     redefined = {name for statement in new_statements for name in statement.binds}
@@ -71,9 +75,11 @@ def current_function(journal: Journal) -> Any:
         from expkit.train.fit import fit
 
         return None if get(journal.config(), "run.entry", None) else fit
-    if name in variables:
+    if name in variables and not at_launch.get("is_alias"):
         return variables[name]
     match ast.parse(at_launch["statements"][-1]).body:
         case [ast.Assign(targets=[ast.Name(id=assigned)], value=value)] if assigned == name:
             return eval(ast.unparse(value), variables)
+        case [ast.ImportFrom(module=str(module), names=[imported])] if (imported.asname or imported.name) == name:
+            return getattr(importlib.import_module(module), imported.name)
     raise RunError(f"This kernel has no `{name}`. Run the cell that defines it.")

@@ -13,15 +13,13 @@ from typing import Any, TypedDict
 
 import numpy as np
 
-from ...config.tree import ABSENT
-from ...control.table import flatten_config, metric_sort_key
-from ...store.journal import Edit
+from ...control.table import metric_sort_key
 from ...store.metrics import POINT, Rows
 from ...store.spikes import Spike
 from ..outlines import Outline
 from .state import State
-from ..panels import shown
-from ..series import Source
+from ..panels import edit_rows
+from ..series import Source, name_after_split
 
 # %% ../../../nbs/views/pages/04_curves.ipynb #7311fd7b
 class ChartSpec(TypedDict):
@@ -34,9 +32,7 @@ class ChartSpec(TypedDict):
     unit: str
 
 
-_SPLIT = re.compile(r"(train(?:ing)?|val(?:id(?:ation)?)?|test|eval)(?:[_\d-][^/]*)?/(.+)")
-_SPLIT_BY_UNDERSCORE = re.compile(r"(train(?:ing)?|val(?:id(?:ation)?)?|test|eval)_([^/]+)")
-_LIGHTNING_SUFFIXES = re.compile(r"((?<!_per)_(step|epoch))?(/dataloader_idx_\d+)?$")
+_HEADLINES = ("train/loss", "val/loss")
 _UNITS = {
     r"(\w+?)_per_sec(ond)?$": r"\1/s",
     r"_(seconds|secs?)$": "s",
@@ -61,11 +57,9 @@ def _natural_key(name: str) -> list[Any]:
     return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d{1,18})", name))]
 
 
-def _name_after_split(name: str) -> str | None:
-    """`loss` for `val/loss`, `val_loss` or `train_loss_epoch`. None for a name that has no split."""
-    bare = _LIGHTNING_SUFFIXES.sub("", name)
-    split = _SPLIT.fullmatch(bare) or _SPLIT_BY_UNDERSCORE.fullmatch(bare)
-    return split[2] if split else None
+def _doubled_losses(names: set[str]) -> set[str]:
+    """Those of expkit's names for the losses that a LightningModule also logs under its own."""
+    return {name for name in _HEADLINES if names & {name.replace("/", "_"), name.replace("/", "_") + "_step"}}
 
 
 def arrange_charts(names: set[str], monitor: str | None, *, overlay_splits: bool) -> list[ChartSpec]:
@@ -75,9 +69,10 @@ def arrange_charts(names: set[str], monitor: str | None, *, overlay_splits: bool
         kind, _ = metric_sort_key(name)
         return name.startswith("measured/"), kind != 0, name != monitor, kind, _natural_key(name)
 
+    doubled = _doubled_losses(names)  # they stay out of the main charts
     together: dict[tuple[bool, str], list[str]] = {}  # by whether they have a split, and by the name after it
     for name in sorted(names, key=importance):
-        after_split = _name_after_split(name) if overlay_splits else None
+        after_split = name_after_split(name) if overlay_splits and name not in doubled else None
         together.setdefault((bool(after_split), after_split or name), []).append(name)
 
     charts = []
@@ -85,10 +80,11 @@ def arrange_charts(names: set[str], monitor: str | None, *, overlay_splits: bool
         title = shared_name if len(members) > 1 else members[0]
         if title in names and title not in members:
             title += " by split"
-        is_headline = title in (monitor, "train/loss", "val/loss")
+        is_headline = title in (monitor, *_HEADLINES) and title not in doubled
         group = title.partition("/")[0] if "/" in title and not is_headline else ""
+        members.sort(key=lambda name: (name.endswith("_epoch"), name))  # so that a split has one colour in all charts
         identity = f"{'splits' if is_split else 'metric'}:{shared_name}"
-        charts.append(ChartSpec(id=identity, title=title, group=group, names=sorted(members), unit=unit_of(title)))
+        charts.append(ChartSpec(id=identity, title=title, group=group, names=members, unit=unit_of(title)))
     return charts
 
 # %% ../../../nbs/views/pages/04_curves.ipynb #468ab5f0
@@ -100,16 +96,6 @@ def _wire_points(source: Source, points: Rows, outline: Outline) -> Rows:
     """The outline of these points, as the rows of four numbers that `js/points.js` reads."""
     chosen = outline.of(points)
     return np.stack([chosen["step"], chosen["value"], source.x(chosen, True), outline.local_means], 1, dtype="<f8")
-
-
-def _edit_marks(edits: list[Edit]) -> list[list[Any]]:
-    """Each edit's step, key and two values. A section that was added is marked by the keys in it."""
-    marks = []
-    for edit in edits:
-        is_new_section = edit.old is ABSENT and isinstance(edit.new, dict) and edit.new
-        values = flatten_config({edit.key: edit.new}) if is_new_section else {edit.key: edit.new}
-        marks += [[edit.step, key, shown(edit.old), shown(new)] for key, new in values.items()]
-    return marks
 
 
 def _spike_marks(spikes: list[Spike]) -> list[list[Any]]:
@@ -149,7 +135,7 @@ class CurveFeed:
                     self._publish(index, name, untouched)
             if self._journal_lengths[index] != source.entries:
                 self._journal_lengths[index] = source.entries
-                self.state.put(f"edits/{index}", _edit_marks(source.edits) + _spike_marks(source.spikes))
+                self.state.put(f"edits/{index}", edit_rows(source.edits) + _spike_marks(source.spikes))
                 for name in self.watched:
                     self._publish_abandoned(index, name)
         self.state.put("attempts", [len(source.curves.tail.attempts) for source in self.sources])

@@ -18,7 +18,7 @@ from ...control.table import DAMAGED, FIELDS, FULL_CONFIG, read_rows
 from ...store.fs import RunError
 from ...store.latest_values import LatestValues
 from ...store.run_folder import RunFolder
-from ...store.status import LIVE_STATES
+from ...store.status import LIVE_STATES, read_status
 from .state import State
 
 # %% ../../../nbs/views/pages/09_rows.ipynb #2cc4146a
@@ -90,6 +90,7 @@ class RowFeed:
         described["lacks"] = [key for key in base if key not in config]
         described["sweepDir"] = str(folder.path.parent) if row["sweep"] == folder.path.parent.name else None
         described["isPruned"] = bool(row["sweep"]) and row["status"] == "stopped" and trial_state(folder) == "pruned"
+        described["isStalled"] = row["status"] == "running" and bool(read_status(folder).stall)
         latest = self.live.pop(path, None) or LatestValues(folder)
         if row["status"] in LIVE_STATES:
             self.live[path] = latest

@@ -110,7 +110,7 @@ TRAINER_ARGUMENTS = (*_AS_THEY_ARE, *_BY_VALUE, *_CONVERTED, *_READ_BY_THE_LOOP)
 
 
 def is_trainer_argument(tree: Tree, key: str) -> bool:
-    """Whether `key` is one of those, in a config for Lightning's Trainer."""
+    """Whether the config is one for Lightning's Trainer, and `key` is an argument of it that expkit reads."""
     section, _, name = key.rpartition(".")
     return section == trainer_key(tree) and name in TRAINER_ARGUMENTS and is_lightning_layout(tree)
 

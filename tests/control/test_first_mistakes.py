@@ -74,6 +74,9 @@ def saves_its_own_files(job):
         Path("step.pkl").write_bytes(pickle.dumps(step))
         safetensors.torch.save_file({"step": torch.tensor(step)}, filename="model.safetensors")
         torch.save(step, f"epoch{step}.pt")
+        Path("latest.pt").unlink(missing_ok=True)
+        Path("latest.pt").symlink_to("best.pt")
+        assert pickle.loads(pickle.dumps(torch.load))("latest.pt") == step
         for old in sorted(Path().glob("epoch*.pt"), key=os.path.getmtime)[:-1]:
             old.unlink()
 
@@ -82,7 +85,7 @@ def test_replay_and_check_leave_the_loops_own_checkpoints_alone():
     run = ek.launch({}, saves_its_own_files)
     run.wait()
     saved = {path: path.read_bytes() for path in Path().iterdir() if path.is_file()}
-    assert len(saved) == 7
+    assert len(saved) == 8
     torch.save("old", "dump.pt")
     with run.at(2) as step:
         step.call(lambda job: torch.save(job.step, "dump.pt"))
@@ -127,7 +130,7 @@ def test_resume_without_the_last_checkpoint_says_so_and_misused_calls_name_the_w
 @pytest.mark.parametrize(
     ("settings", "count"),
     [({"monitor": "val/acc"}, 1), ({"monitor": "val_F1"}, 1), ({"monitor": "val/acc", "mode": "min"}, 0)]
-    + [({"monitor": name}, 0) for name in ("val/dice_loss", "val/acceleration", None)],
+    + [({"monitor": name}, 0) for name in ("val/dice_ce", "val/neg_reward", "val/acceleration", None)],
 )
 def test_minimized_accuracy_is_warned_of(settings, count):
     assert len(list(minimized_accuracy({"run": {"checkpoint": settings}}))) == count

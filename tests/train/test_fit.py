@@ -553,6 +553,38 @@ def test_skip_keeps_the_average_of_what_is_trained(strategy):
     assert parts.notes == []
 
 
+def test_skip_keeps_what_the_top_of_a_resumed_epoch_has_changed():
+    def train(job):
+        teacher = net().requires_grad_(False)
+        job.track(teacher=teacher)
+        for epoch in job.epochs(job.cfg.epochs):
+            if epoch == 1:
+                teacher[0].bias.fill_(1)
+            list(job.batches(DATA, batch_size=24))
+
+    run = ek.launch({"epochs": 1, "run": {"checkpoint": {"skip": ["*"]}}}, train)
+    run.wait()
+    run.resume("epochs=2").wait()
+    run.resume("epochs=3").wait()
+    assert_same(run.last.weights("teacher"), {"0.bias": torch.ones(8)})
+
+
+def test_lone_break_under_fsdp_with_skip_fails_and_does_not_hang():
+    def train(job):
+        model = job.wrap(net())
+        opt = torch.optim.SGD(model.parameters(), lr=0.1)
+        job.track(opt=opt)
+        for x, _ in job.batches(DATA, batch_size=12, steps=8):
+            job.backward(model(x).sum())
+            job.update(opt)
+            if job.rank == 1 and job.step == 3:
+                break
+
+    run = ek.launch({"run": {"strategy": "fsdp", "checkpoint": {"skip": ["*"]}}}, train, nproc=2)
+    with pytest.raises(ek.RunFailed, match="RankDesyncError"):
+        run.wait()
+
+
 def test_skipped_weights_that_have_changed_at_their_source_are_noticed():
     torch.save(net().state_dict(), "first.pt")
     layer = {"train": {"freeze": ["0"], "init": {"path": "first.pt"}}, "run": {"checkpoint": {"skip": ["model.0.*"]}}}

@@ -87,7 +87,7 @@ def find_misspelt_sections(tree: Tree, fit_usage: JournalEntry) -> dict[str, str
 
 
 def misspelt_sections(tree: Tree, fn: Callable[..., Any] | None = None) -> Iterator[str]:
-    """Warn of those."""
+    """Warn of each section that `find_misspelt_sections` finds."""
     for name, section in find_misspelt_sections(tree, detect_fit_use(fn, tree)).items():
         yield f"expkit does not read the section `{name}`. Did you mean `{section}`?"
 
@@ -109,7 +109,7 @@ def unused_seed(tree: Tree) -> Iterator[str]:
 
 
 def misspelt_trainer_arguments(tree: Tree) -> Iterator[str]:
-    """Warn of those. A misspelt `max_epochs` would leave the run with Lightning's default of 1,000."""
+    """Warn of a misspelt argument of Lightning's Trainer. `max_epoch` would leave the run with 1,000 epochs."""
     section = get(tree, trainer_key(tree), None)
     if get(tree, "run.lightning") is not True or not isinstance(section, dict):
         return
@@ -119,14 +119,15 @@ def misspelt_trainer_arguments(tree: Tree) -> Iterator[str]:
             yield f"Lightning's Trainer has no `{name}`. Did you mean `{meant}`?"
 
 
-_HIGHER_IS_BETTER = re.compile(r"(^|[^a-z])(acc|accuracy|f1|auc|auroc|m?iou|dice|bleu|psnr|ssim|reward)([^a-z]|$)")
+_SCORES = "acc|accuracy|f1|auc|auroc|m?iou|dice|bleu|psnr|ssim|reward"
+_HIGHER_IS_BETTER = re.compile(rf"(^|[^a-z])({_SCORES})([_@]?(top)?\d+|_score|_epoch)?$")
 
 
 def minimized_accuracy(tree: Tree) -> Iterator[str]:
     """Warn if the monitored metric is named like a score, and its mode is left at `min`."""
     settings = with_lightning_settings(tree)
     monitor = str(get(settings, "run.checkpoint.monitor", ""))
-    is_score = _HIGHER_IS_BETTER.search(monitor.lower()) and not re.search("loss|err", monitor.lower())
+    is_score = _HIGHER_IS_BETTER.search(monitor.lower()) and not re.search("loss|err|neg", monitor.lower())
     if is_score and get(settings, "run.checkpoint.mode") is ABSENT:
         yield f"The checkpoint with the lowest `{monitor}` will count as the best. Set `run.checkpoint.mode=max`."
 

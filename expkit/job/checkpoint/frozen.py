@@ -19,11 +19,12 @@ from ...store.checkpoint.state_dict import clean_key_map, clean_state_dict
 
 # %% ../../../nbs/job/checkpoint/07_frozen.ipynb #38d3127b
 def _sample_checksum(tensor: Any) -> Any:
-    """Of a thousand values from all over the tensor, since a backbone takes seconds to read whole."""
+    """A checksum of a thousand values from all over the tensor, since a backbone takes seconds to read whole."""
     local = tensor.to_local() if is_sharded(tensor) else tensor
     if is_lazy(local) or type(local) is not torch.Tensor or local.layout != torch.strided:
         return 0
-    return checksum(local.flatten()[:: local.numel() // 1000 | 1])
+    odd_stride = local.numel() // 1000 | 1  # so that it does not stay in one column
+    return checksum(local.flatten()[::odd_stride])
 
 
 class FrozenParameters:
@@ -32,11 +33,11 @@ class FrozenParameters:
     def __init__(self, registry: StateRegistry) -> None:
         self._registry = registry
         self._ctx = registry.ctx
-        self.moved: dict[str, list[str]] = dict(self._ctx.restored_meta.get("moved", {}))  # by model, their keys
+        self.changed: dict[str, list[str]] = dict(self._ctx.restored_meta.get("changed", {}))  # by model, their keys
         self._at_start: dict[str, dict[str, int]] = {}  # by model and key, the samples' checksums
 
     def begin(self) -> None:
-        """Call this when the state is restored, and the first step is next."""
+        """Sample the parameters as the loop finds them, before the first epoch's body can change any."""
         if self._ctx.settings.checkpoint.skip:
             for name, module in self._registry.modules().items():
                 self._at_start[name] = self._sample(name, clean_state_dict(module))
@@ -55,23 +56,29 @@ class FrozenParameters:
     def _sample(self, name: str, state: dict[str, Any]) -> dict[str, int]:
         return read_checksums({key: _sample_checksum(state[key]) for key in self._matching(name) if key in state})
 
-    def _find_moved(self, name: str, state: dict[str, Any]) -> list[str]:
+    def _find_changed(self, name: str, state: dict[str, Any]) -> list[str]:
         at_start = self._at_start.get(name, {})
         found = [key for key, now in self._sample(name, state).items() if at_start.get(key, now) != now]
         if self._registry.strategy.shards_weights:  # each rank sees its slice, and all must save the same keys
             found = [key for keys in self._ctx.coordinator.all_gather("saved a checkpoint", found) for key in keys]
-        return sorted({*self.moved.get(name, ()), *found})
+        return sorted({*self.changed.get(name, ()), *found})
 
-    def split(self, name: str) -> tuple[dict[str, Any], list[str]]:
-        """A model's state without what is left out, and the keys that are left out."""
+    def split(self, name: str, *, may_poll: bool = True) -> tuple[dict[str, Any], list[str]]:
+        """A model's state without what is left out, and the keys that are left out.
+
+        Where the weights are sharded and the ranks may not poll each other, nothing is left out.
+        """
         patterns = self._ctx.settings.checkpoint.skip
         state = dict(clean_state_dict(self._registry.objects[name]))
         matching = {key: each for key, each in self._matching(name).items() if key in state} if patterns else {}
         if not matching:
             return state, []
-        self.moved[name] = self._find_moved(name, state)
-        moved = set(self.moved[name])
-        trained = [key for key, parameter in matching.items() if parameter.requires_grad or key in moved]
+        if self._registry.strategy.shards_weights and not may_poll:
+            self.changed[name] = sorted(matching)  # since a later attempt could not tell either
+            return state, []
+        self.changed[name] = self._find_changed(name, state)
+        changed = set(self.changed[name])
+        trained = [key for key, parameter in matching.items() if parameter.requires_grad or key in changed]
         if trained and "*" not in patterns:
             self._ctx.reporter.note(
                 f"`run.checkpoint.skip` matches parameters that are trained, such as `{name}.{trained[0]}`. "

@@ -155,7 +155,7 @@ class StateRegistry:
 
         self.optim_objects: dict[str, Any] = {}  # optimizers and schedulers, those inside tracked objects too
         self.partitions: dict[str, OptimizerPartition] = {}  # for optimizers whose state the ranks share out
-        self.initial_settings: dict[str, Settings] = {}  # how those, and the user's own objects, were built
+        self.initial_settings: dict[str, Settings] = {}  # how those, the user's objects and buffers were built
         self.initial_group_sizes: dict[str, list[int]] = {}  # of each optimizer, when it was tracked
         self.live_edited = False  # whether this attempt has made a live edit
 
@@ -388,11 +388,16 @@ class StateRegistry:
             self._note_edited_buffers(name, loaded.initial_settings.get(name, {}).get("buffers", {}))
 
     def _note_edited_buffers(self, name: str, built_before: dict[str, str]) -> None:
-        """A saved buffer wins over an edit: it may be a random one, which the weights have been trained with."""
+        """Give a note if an edit has changed how a constant buffer is built.
+
+        The saved one still wins, since it may be a random one that the weights have been trained with.
+        """
         built_now = self.initial_settings[name]["buffers"]
         restored = buffer_digests(self.objects[name])
         for key, digest in built_before.items():
-            if restored.get(key) == digest != built_now.get(key, digest):
+            is_constant = restored.get(key) == digest
+            is_edited = key in built_now and built_now[key] != digest
+            if is_constant and is_edited:
                 self.ctx.reporter.note(
                     f"The buffer `{name}.{key}` is built differently now, but keeps its value from the checkpoint. "
                     "For an edit to reach it, set it in the loop, or fork from step 0."

@@ -150,15 +150,20 @@ def restore_module(name: str, module: nn.Module, state: dict[str, Any], skipped:
     load_clean_state_dict(module, state, strict=not skipped)
 
 
+_SMALL_BUFFER = 4096  # values; a digest reads no more, and larger ones seldom come from an argument
+
+
 def buffer_digests(module: nn.Module) -> dict[str, str]:
     """By name, a digest of each small buffer, such as a loss's class weights."""
+    buffers = dict(module.named_buffers())
+    clean_keys = clean_key_map(module, buffers)
     return {
-        name: fingerprint(buffer)
-        for name, buffer in module.named_buffers()
+        clean_keys[name]: fingerprint(buffer)
+        for name, buffer in buffers.items()
         if type(buffer) is torch.Tensor
         and buffer.layout == torch.strided
         and not (buffer.is_meta or buffer.is_quantized)
-        and buffer.numel() <= 4096
+        and buffer.numel() <= _SMALL_BUFFER
     }
 
 

@@ -282,8 +282,11 @@ class Saver:
 
     # Staging
 
-    def stage(self, ranks: list[int]) -> StagedCheckpoint:
-        """Copy this rank's part of the state. Each of `ranks` must do so at this boundary, and then `write` it."""
+    def stage(self, ranks: list[int], *, may_poll: bool = True) -> StagedCheckpoint:
+        """Copy this rank's part of the state. Each of `ranks` must do so at this boundary, and then `write` it.
+
+        `may_poll` is false where the others are not known to have come here too.
+        """
         ctx = self._ctx
         area = self.staging_area
         weights_only = ctx.settings.checkpoint.weights_only
@@ -293,7 +296,7 @@ class Saver:
 
         names = list(self.registry.modules() if weights_only else self.registry.objects)
         area.begin_copy()
-        copied = self._copy_tracked(names, is_leader=is_leader)
+        copied = self._copy_tracked(names, is_leader=is_leader, may_poll=may_poll)
         own = {"state": copied.own, "parts": copied.parts, "on_gpu": area.on_gpu}  # that list still grows
         if not weights_only:
             own |= {key: pack(value, key, area.copy) for key, value in implicit.items()}
@@ -315,7 +318,7 @@ class Saver:
             problem=copied.problem,
         )
 
-    def _copy_tracked(self, names: list[str], *, is_leader: bool) -> _TrackedCopy:
+    def _copy_tracked(self, names: list[str], *, is_leader: bool, may_poll: bool) -> _TrackedCopy:
         registry = self.registry
         area = self.staging_area
         copied = _TrackedCopy()
@@ -330,7 +333,7 @@ class Saver:
             if not copies_all and not has_part:
                 continue
             if kind is Kind.MODULE:
-                state, copied.skipped[name] = self.frozen.split(name)
+                state, copied.skipped[name] = self.frozen.split(name, may_poll=may_poll)
             else:
                 state = registry.state_of(name)
             destination = copied.own if kind in PER_RANK else copied.shared
@@ -360,7 +363,7 @@ class Saver:
             "overwritten": registry.overwritten,
             "unresumable": ctx.reporter.unresumable,
             "frozen": {name: frozen_hash(registry.objects[name], keys) for name, keys in skipped.items()},
-            "moved": dict(self.frozen.moved),
+            "changed": dict(self.frozen.changed),
             "source": {name: class_hashes(module) for name, module in registry.modules().items()},
         }
 

@@ -110,7 +110,7 @@ class OptimizerMonitor:
         self.unwrapped = UnwrappedParameters(registry)
         self.updates = 0  # of any optimizer, since the loop began
         self.observers: list[Callable[[Optimizer], None]] = []  # are called before each update
-        self.suspended = False  # during a call, whose optimizers are not the run's concern
+        self.suspended = False  # during a call, whose optimizers and files are not the run's concern
         self._ctx = registry.ctx
         self._replicas = registry.strategy.replicas
         self._gradients = gradients

@@ -12,6 +12,7 @@ import functools
 import inspect
 import io
 import os
+import pkgutil
 import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -22,6 +23,18 @@ import torch
 
 # %% ../../../nbs/job/inspection/18_file_overlay.ipynb #f7a3cc9f
 _SUFFIXES = (".pt", ".pth", ".ckpt", ".safetensors", ".tar", ".bin", ".pkl")
+
+
+_MOST_REMOVALS = 1000  # that are left out in a row, with no save between
+
+
+class _Patched(functools.partial[Any]):
+    """Stands in for a library's function. It is pickled as that function's name, as for a pool of processes."""
+
+    dotted_name: str
+
+    def __reduce__(self) -> Any:
+        return pkgutil.resolve_name, (self.dotted_name,)
 
 
 class FileOverlay:
@@ -38,6 +51,7 @@ class FileOverlay:
         self._scratch = scratch.resolve()
         self._is_suspended = is_suspended
         self._created: set[Path] = set()  # the files that this process has made, and so may replace
+        self._removals = 0  # that were left out since the last save
 
     def _covered_path(self, file: Any) -> Path | None:
         is_checkpoint = isinstance(file, str | os.PathLike) and os.fsdecode(file).endswith(_SUFFIXES)
@@ -56,6 +70,8 @@ class FileOverlay:
         path = self._covered_path(file)
         if path is None:
             return file
+        if overwrites:
+            self._removals = 0
         copy = self._scratch / "overlay" / path.relative_to(path.anchor)
         if copy.exists() or (overwrites and self.is_protected(path)):
             copy.parent.mkdir(parents=True, exist_ok=True)
@@ -77,19 +93,27 @@ class FileOverlay:
         return load(*call.args, **call.kwargs)
 
     def _open(self, opener: Callable[..., Any], file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
-        return opener(self.redirect(file, overwrites="w" in mode), mode, *args, **kwargs)
+        return opener(self.redirect(file, overwrites="w" in mode or "x" in mode), mode, *args, **kwargs)
 
     def _remove(self, remove: Callable[..., Any], path: Any, *, dir_fd: int | None = None) -> None:
-        if dir_fd is not None or not self.is_protected(path):
+        if dir_fd is not None or os.path.islink(path) or not self.is_protected(path):
             remove(path, dir_fd=dir_fd)
+            return
+        copy = self.redirect(path, overwrites=False)
+        if os.fspath(copy) != os.fspath(path):
+            remove(copy)
+        self._removals += 1
+        if self._removals > _MOST_REMOVALS:  # as in `while len(files()) > keep`, which would never end
+            raise RuntimeError(f"A replay does not delete your {path}. Have the loop keep its files under `job.dir`.")
 
     def _rename(self, rename: Callable[..., Any], src: Any, dst: Any, **kwargs: Any) -> None:
         target = self.redirect(dst, overwrites=True)
-        if target is dst and not self.is_protected(src):
-            rename(src, dst, **kwargs)
-        else:
+        is_redirected = os.fspath(target) != os.fspath(dst)
+        if is_redirected or self.is_protected(src):
             shutil.copyfile(src, target)
-            os.unlink(src)
+            os.unlink(src)  # which leaves a protected one in its place
+        else:
+            rename(src, dst, **kwargs)
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
@@ -111,6 +135,8 @@ class FileOverlay:
         with contextlib.ExitStack() as undo:
             for module, name, wrapper in patches:
                 original = getattr(module, name)
-                patched = functools.update_wrapper(functools.partial(wrapper, original), original)
+                patched = _Patched(wrapper, original)
+                functools.update_wrapper(patched, original)
+                patched.dotted_name = f"{module.__name__}:{name}"
                 undo.enter_context(mock.patch.object(module, name, patched))
             yield

@@ -87,7 +87,7 @@ class EarlyExit:
         try:
             with ctx.coordinator.unwinding:
                 self._logged = ctx.metrics.step_values()
-                self._staged = saver.stage(list(range(ctx.world_size)))
+                self._staged = saver.stage(list(range(ctx.world_size)), may_poll=False)
         except Exception as error:  # another error may be on its way up already, and that one comes first
             self._error = error
 

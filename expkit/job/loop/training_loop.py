@@ -273,6 +273,7 @@ class Loop:
         self.max_steps = steps or math.inf
         self.registry.check_complete()
         self.implicit_state.enter_loop()
+        self.saver.frozen.begin()
         self.checks.enter_loop()
         ctx.state.enter(Phase.RESTORING)
         self.monitor.begin()
@@ -440,7 +441,6 @@ class Loop:
         ctx.checkpoints.refresh()  # now, so that the first save does not read and weigh them all
         ctx.checkpoints.prunable(ctx.settings.checkpoint)
         self.registry.release_checkpoint()
-        self.saver.frozen.begin()
 
         ctx.state.enter(Phase.TRAINING)
         stride = batches.accumulate if batches else 1

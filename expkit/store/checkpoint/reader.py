@@ -65,7 +65,7 @@ class CheckpointMeta(TypedDict, total=False):
     whole: bool  # it holds all that a resume needs
     skipped: dict[str, list[str]]  # by model, the keys that `run.checkpoint.skip` has left out
     frozen: dict[str, str | None]  # by model, a digest of those tensors
-    moved: dict[str, list[str]]  # by model, the keys that `skip` matches and that training has changed
+    changed: dict[str, list[str]]  # by model, the keys that `skip` matches and that training has changed
     source: dict[str, dict[str, str]]  # by model, the digests of its classes
     overwritten: list[str]  # the models whose weights were set after `job.track`
     nan: bool  # the weights hold a NaN

@@ -91,6 +91,21 @@ def _numbers(attributes: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
+def _watched_by(callback: Any) -> str | None:
+    """The metric and the mode of an `EarlyStopping`. None for any other callback."""
+    is_early_stopping = any(base.__name__ == "EarlyStopping" for base in type(callback).__mro__)
+    return f"{callback.monitor} {callback.mode}" if is_early_stopping else None
+
+
+def _with_settings(state: dict[str, Any]) -> dict[str, Any]:
+    """A saved state in which the callbacks have the values from its top level, where a resume puts edited ones."""
+    callbacks = {}
+    for key, own in state["callbacks"].items():
+        edited = {name: state[f"{key}.{name}"] for name in own or () if f"{key}.{name}" in state}
+        callbacks[key] = {**own, **edited} if edited else own
+    return state | {"callbacks": callbacks}
+
+
 class LightningState:
     """The state of a LightningModule and its callbacks, besides the weights. It is tracked as `lightning`."""
 
@@ -162,7 +177,7 @@ class LightningState:
             "metrics": {path: [each.metric_state, each.update_count] for path, each in self._metrics().items()},
             "attributes": self._changed_attributes(),
             "numbers": self._changed_numbers(),
-            "state_keys": {key: each.state_key for key, each in self._callback_keys().items()},
+            "watched": {key: _watched_by(each) for key, each in self._callback_keys().items()},
             # A callback may make its state only in `on_fit_start`.
             "callbacks": {key: each.state_dict() for key, each in self._callback_keys().items() if self._has_begun},
         }
@@ -190,7 +205,7 @@ class LightningState:
                 holders.get(holder, {}).update(saved)
         for key, callback in self._callback_keys().items():
             # As in Lightning, an `EarlyStopping` that now monitors something else starts afresh.
-            is_same = state.get("state_keys", {}).get(key, callback.state_key) == callback.state_key
+            is_same = state.get("watched", {}).get(key, _watched_by(callback)) == _watched_by(callback)
             if is_same and state["callbacks"].get(key):
                 callback.load_state_dict(state["callbacks"][key])
 
@@ -214,9 +229,7 @@ class LightningState:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Restore that, and call `on_load_checkpoint`."""
-        for key, own in state["callbacks"].items():
-            for name in own or ():
-                own[name] = state.get(f"{key}.{name}", own[name])
+        state = _with_settings(state)
         self._restored = None if self._has_begun else _copied(state)
         self._load_loop_state(state)
         if self._has_hook("on_load_checkpoint"):

@@ -73,7 +73,7 @@ export class Headline {
 
 const STALL_ADVICE =
   "The run has taken no step for a while. If it hangs, Stop kills it after `run.stop_timeout`, " +
-  "and Resume goes on from the last checkpoint.";
+  "and you can resume it from the last checkpoint.";
 
 /** @param {string} summary @param {string} text */
 function folded(summary, text) {

@@ -64,12 +64,12 @@ def _doubled_losses(names: set[str]) -> set[str]:
 
 def arrange_charts(names: set[str], monitor: str | None, *, overlay_splits: bool) -> list[ChartSpec]:
     """The charts for these metrics. Losses come first, and then the monitored one."""
+    doubled = _doubled_losses(names)  # they stay out of the main charts
 
     def importance(name: str) -> tuple[Any, ...]:
         kind, _ = metric_sort_key(name)
-        return name.startswith("measured/"), kind != 0, name != monitor, kind, _natural_key(name)
+        return name.startswith("measured/"), name in doubled, kind != 0, name != monitor, kind, _natural_key(name)
 
-    doubled = _doubled_losses(names)  # they stay out of the main charts
     together: dict[tuple[bool, str], list[str]] = {}  # by whether they have a split, and by the name after it
     for name in sorted(names, key=importance):
         after_split = name_after_split(name) if overlay_splits and name not in doubled else None

@@ -68,7 +68,8 @@ def arrange_charts(names: set[str], monitor: str | None, *, overlay_splits: bool
 
     def importance(name: str) -> tuple[Any, ...]:
         kind, _ = metric_sort_key(name)
-        return name.startswith("measured/"), name in doubled, kind != 0, name != monitor, kind, _natural_key(name)
+        is_loss = kind == 0 or name_after_split(name) == "loss"
+        return name.startswith("measured/"), name in doubled, not is_loss, name != monitor, kind, _natural_key(name)
 
     together: dict[tuple[bool, str], list[str]] = {}  # by whether they have a split, and by the name after it
     for name in sorted(names, key=importance):
